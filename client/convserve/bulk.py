@@ -1,0 +1,109 @@
+"""The logic of `classify_many`, with no I/O, so that both clients share it."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+
+from convserve import wire
+from convserve.errors import ConvserveError, InvalidImageError
+from convserve.images import ImageLike, to_message
+from convserve.results import Result
+from convserve_proto import MAX_IMAGES_PER_MESSAGE
+from convserve_proto.v1 import classifier_pb2 as pb
+
+# The window is how many images may be unanswered. It grows until they queue this long on the
+# server: enough to keep a fast or distant server busy, without burying other callers of a slow one.
+_TARGET_QUEUE_MS = 100
+_MIN_WINDOW, _MAX_WINDOW = 4, MAX_IMAGES_PER_MESSAGE
+_WINDOW_BYTES = 128 * 2**20
+_REQUEST_BYTES = 2**20  # Packing images saves calls, which only matters for small ones.
+
+
+def check_iterable(images: object) -> None:
+    if isinstance(images, str | bytes | os.PathLike):
+        raise TypeError("classify_many takes an iterable of images. For one image, use classify.")
+
+
+class Bulk:
+    """Images go in through `add`, and their outcomes come out of `ready` in the same order.
+
+    `next_request` may be called from a second thread.
+    """
+
+    def __init__(self, query: pb.Query, return_exceptions: bool) -> None:
+        self._query, self._return_exceptions = query, return_exceptions
+        self._window = _MIN_WINDOW
+        # For each image not yet yielded: its size if it goes to the server, or else its error.
+        self._slots: deque[int | InvalidImageError] = deque()
+        self._bytes = 0
+        self._unsent: deque[tuple[pb.Image, int]] = deque()
+        self._answers: deque[Result | ConvserveError] = deque()
+        self._ended = False
+        self._source_error: Exception | None = None
+
+    @property
+    def has_room(self) -> bool:
+        return not self._ended and len(self._slots) < self._window and self._bytes < _WINDOW_BYTES
+
+    def unfinished(self) -> bool:
+        """Raises what the images' iterator raised, once all that came before has been yielded."""
+        if self._slots or not self._ended:
+            return True
+        if self._source_error:
+            raise self._source_error
+        return False
+
+    def add(self, image: ImageLike) -> None:
+        try:
+            message = to_message(image)
+        except InvalidImageError as error:
+            self._slots.append(error)
+            return
+        size = message.ByteSize()
+        self._slots.append(size)
+        self._bytes += size
+        self._unsent.append((message, size))
+
+    def end(self, reason: Exception) -> None:
+        """Takes the exception that stopped the images' iterator."""
+        self._ended = True
+        if not isinstance(reason, StopIteration | StopAsyncIteration):
+            self._source_error = reason
+
+    def next_request(self) -> pb.ClassifyBatchRequest | None:
+        """Packs what is waiting, but only part of the window, so that requests overlap."""
+        images: list[pb.Image] = []
+        total = 0
+        while self._unsent and len(images) < self._window // 4:
+            total += self._unsent[0][1]
+            if images and total > _REQUEST_BYTES:
+                break
+            images.append(self._unsent.popleft()[0])
+        return pb.ClassifyBatchRequest(query=self._query, images=images) if images else None
+
+    def receive(self, response: pb.ClassifyBatchResponse | ConvserveError) -> None:
+        """Takes the stream's next response, or the error that ended the stream."""
+        if isinstance(response, ConvserveError):
+            raise response
+        for outcome in response.outcomes:
+            if outcome.HasField("error"):
+                self._answers.append(wire.error_of(outcome.error.code, outcome.error.message))
+                continue
+            result = wire.result_of(outcome.classification)
+            self._answers.append(result)
+            step = 1 if result.timing.queue_ms < _TARGET_QUEUE_MS else -1
+            self._window = min(max(self._window + step, _MIN_WINDOW), _MAX_WINDOW)
+
+    def ready(self) -> Iterator[Result | ConvserveError]:
+        while self._slots and (self._answers or not isinstance(self._slots[0], int)):
+            outcome: int | Result | ConvserveError = self._slots.popleft()
+            if isinstance(outcome, int):
+                self._bytes -= outcome
+                outcome = self._answers.popleft()
+            if isinstance(outcome, ConvserveError) and not self._return_exceptions:
+                raise outcome
+            yield outcome
+
+
+def stream_ended(target: str) -> ConvserveError:
+    return ConvserveError(f"{target} ended the stream with images unanswered.")

@@ -1,0 +1,38 @@
+"""The `convserve` command. Each subcommand imports what is heavy only when it runs."""
+
+import errno
+from typing import Any
+
+import click
+
+from convserve.cli.classify import classify
+from convserve.cli.export import export
+from convserve.cli.serve import serve
+from convserve.cli.terminal import printable
+from convserve.cli.train import train
+from convserve.errors import ConvserveError
+from convserve_models.errors import ModelError
+from convserve_server.errors import StartupError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Shows what a user can mend as one message. Only a bug gets a traceback."""
+        try:
+            return super().invoke(ctx)
+        except (ConvserveError, ModelError, StartupError) as error:
+            raise click.ClickException(printable(str(error))) from error
+        except OSError as error:
+            if error.errno == errno.EPIPE:  # As with `| head`; click ends quietly.
+                raise
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[classify, export, serve, train],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="convserve")
+def main() -> None:
+    """Export CNN image classifiers from PyTorch, serve them over gRPC, and call them."""

@@ -1,0 +1,20 @@
+"""Telling users which extra a command needs, before an import fails."""
+
+import importlib.util
+
+import click
+
+_MODULES = {
+    "cpu": ("onnxruntime", "simplejpeg", "cykooz_resizer", "msgspec", "grpc_health"),
+    "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
+}
+
+
+def require(*extras: str) -> None:
+    missing = [m for extra in extras for m in _MODULES[extra] if not importlib.util.find_spec(m)]
+    if missing:
+        wanted = ",".join(extras)
+        raise click.ClickException(
+            f"This command needs {missing[0]}, which is not installed. Install convserve with "
+            f"the extras [{wanted}]; in its source folder: pip install '.[{wanted}]'"
+        )

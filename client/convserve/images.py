@@ -1,0 +1,110 @@
+"""Turning what callers pass as an image into a message. Pillow and numpy are never required."""
+
+import contextlib
+import io
+import os
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from convserve.errors import InvalidImageError
+from convserve_proto import MAX_MESSAGE_BYTES
+from convserve_proto.v1 import classifier_pb2 as pb
+
+MAX_IMAGE_BYTES = MAX_MESSAGE_BYTES - 1024  # The rest of a request needs a little room.
+
+
+class _HasPixels(Protocol):
+    """A numpy array or a PIL image."""
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class _PilImage(Protocol):
+    def getexif(self) -> Any: ...
+
+
+ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | _HasPixels
+
+
+def to_message(image: ImageLike) -> pb.Image:
+    if isinstance(image, str | os.PathLike):
+        return _encoded(_read(Path(image)))
+    if isinstance(image, bytes | bytearray | memoryview):
+        return _encoded(bytes(image))
+    if isinstance(image, _PilImage):
+        return _from_pil(image)
+    if hasattr(image, "__array_interface__"):
+        return _from_array(image)
+    raise InvalidImageError(
+        f"A {type(image).__name__} is not an image. Pass a path, a file's bytes, a PIL image or a "
+        "uint8 numpy array."
+    )
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise InvalidImageError(
+            f"The image takes more than the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Send it as a "
+            "JPEG, or scale it down."
+        )
+
+
+def _encoded(data: bytes) -> pb.Image:
+    _check_size(len(data))
+    return pb.Image(encoded=data)
+
+
+def _pixels(height: int, width: int, channels: int, image: Any) -> pb.Image:
+    _check_size(height * width * channels)
+    pixels = pb.Pixels(height=height, width=width, channels=channels, data=image.tobytes())
+    return pb.Image(pixels=pixels)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            _check_size(size)
+            return file.read(size or MAX_IMAGE_BYTES + 1)  # A pipe's size is 0.
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InvalidImageError(f"Can't read {str(path)[:300]!r}: {cause}.") from error
+
+
+def _from_array(array: Any) -> pb.Image:
+    shape = tuple(array.shape)
+    if array.dtype != "uint8":
+        raise InvalidImageError(
+            f"The array holds {array.dtype}, whose range can't be known. Pass uint8 pixels from 0 "
+            "to 255, not normalised: the server does that."
+        )
+    height, width, channels = shape if len(shape) == 3 else (*shape, 1, 0, 0)[:3]
+    if len(shape) not in (2, 3) or channels not in (1, 3, 4):
+        raise InvalidImageError(
+            f"The array has the shape {shape}. Pass one image as (height, width) or (height, "
+            "width, channels), with 1, 3 or 4 channels; transpose(1, 2, 0) moves them last."
+        )
+    return _pixels(height, width, channels, array)
+
+
+def _from_pil(image: Any) -> pb.Image:
+    """Gives the answer that the image's file would get."""
+    from PIL import ImageOps
+
+    try:
+        image.load()
+        with contextlib.suppress(Exception):  # Broken metadata is no reason to refuse the pixels.
+            image = ImageOps.exif_transpose(image)
+        if image.mode in ("L", "RGB", "RGBA") and "transparency" not in image.info:
+            return _pixels(image.height, image.width, len(image.mode), image)
+        # Palettes, deep samples and the like travel in a lossless file, for the server to judge.
+        file = io.BytesIO()
+        if "transparency" in image.info or image.mode == "P":
+            image.save(file, "PNG", compress_level=1)
+        else:
+            image.save(file, "TIFF", compression="raw")
+    except (OSError, ValueError) as error:
+        raise InvalidImageError(f"The PIL image can't be read: {error}.") from error
+    return _encoded(file.getvalue())

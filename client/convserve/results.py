@@ -1,0 +1,42 @@
+"""What the client returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    index: int
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Milliseconds inside the server. Decoding and inference are those of the image's batch."""
+
+    queue_ms: float
+    decode_ms: float
+    inference_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The best classes for one image, most probable first, and what really ran."""
+
+    predictions: list[Prediction]
+    model: str
+    version: int
+    precision: str
+    device: str
+    batch_size: int
+    timing: Timing
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str
+    version: int
+    precision: str
+    device: str
+    classes: int
+    input_shape: tuple[int, int, int]  # Height, width, channels.

@@ -1,0 +1,87 @@
+"""Opening a bundle, and checking that it is whole and gives its known answers here."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from convserve_models.errors import ModelError
+from convserve_models.manifest import FORMAT_VERSION, Manifest
+from convserve_models.runtime import Device, Logits, Session, logit_distance
+
+MANIFEST_FILE = "manifest.json"
+
+
+class DamagedBundleError(ModelError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")
+
+
+class _AnyFormat(msgspec.Struct):
+    format_version: int
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        text = (folder / MANIFEST_FILE).read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_AnyFormat).format_version
+        if version > FORMAT_VERSION:
+            raise ModelError(
+                f"The bundle {folder} has format {version}, and this convserve reads formats up "
+                f"to {FORMAT_VERSION}. Upgrade convserve."
+            )
+        return msgspec.json.decode(text, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DamagedBundleError(folder, f"{MANIFEST_FILE} is not valid ({error})") from error
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Raises ModelError unless every file matches its checksum."""
+        manifest = read_manifest(folder)
+        for name, expected in manifest.sha256.items():
+            if not (folder / name).is_file():
+                raise DamagedBundleError(folder, f"{name} is missing")
+            if sha256_of(folder / name) != expected:
+                raise DamagedBundleError(folder, f"{name} does not match its checksum")
+        return cls(folder, manifest)
+
+    def session(self, precision: str, device: Device, threads: int) -> Session:
+        """A session from pixels to logits, which has just given the bundle's known answers."""
+        manifest, variant = self.manifest, self.manifest.variants[precision]
+        pixels = np.load(self.folder / manifest.known_pixels)
+        known: Logits = np.load(self.folder / variant.known_logits)
+        if known.shape[1] != len(manifest.labels):
+            cause = f"it has {len(manifest.labels)} labels for {known.shape[1]} classes"
+            raise DamagedBundleError(self.folder, cause)
+        if pixels.shape[1:] != manifest.preprocessing.shape:
+            raise DamagedBundleError(self.folder, "its preprocessing does not fit its network")
+
+        graph = (self.folder / variant.pixels_graph).read_bytes()
+        session = Session(graph, self.folder / variant.weights, device, threads)
+        distance = logit_distance(session.run_each(pixels), known)
+        if not distance <= variant.tolerance:
+            cure = "Export it again here" if precision == "fp32" else "Use --precision fp32"
+            raise ModelError(
+                f"The {precision} network in {self.folder} gives wrong answers on this {device}: "
+                f"they are {distance:.2g} from the known ones, and {variant.tolerance:.2g} is "
+                f"allowed. {cure}."
+            )
+        return session

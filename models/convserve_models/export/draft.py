@@ -1,0 +1,95 @@
+"""A bundle while it is being written."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+
+from convserve_models.bundle import MANIFEST_FILE, sha256_of
+from convserve_models.cores import usable_cores
+from convserve_models.export.graph import save_with_weights_apart, with_pixel_entry
+from convserve_models.export.source import Classifier
+from convserve_models.imaging import Pixels
+from convserve_models.imaging.view import resample, whole_view
+from convserve_models.manifest import FORMAT_VERSION, GateResult, Manifest, Preprocessing, Variant
+from convserve_models.runtime import Session
+
+# Allowed `logit_distance` from the known answers, and for FP32 from PyTorch's. CPUs round the
+# rescaling between int8 layers differently, and a step's difference there grows through the net.
+TOLERANCES = {"fp32": 1e-3, "int8": 0.15}
+
+_KNOWN_PIXELS_FILE = "known.pixels.npy"
+_KNOWN_IMAGES = 2
+
+
+def synthetic_images(count: int, recipe: Preprocessing) -> Pixels:
+    """Seeded blotches at several scales, which stir every layer much as a photo does."""
+    random = np.random.default_rng(0)
+
+    def blotches(side: int) -> Pixels:
+        coarse = random.integers(0, 256, (side, side, recipe.channels), np.uint8)
+        return resample(coarse, whole_view(side, side, recipe.width, recipe.height, "bicubic"))
+
+    images = [np.mean([blotches(side) for side in (3, 9, 27)], axis=0) for _ in range(count)]
+    return np.array(images, np.uint8)
+
+
+class Draft:
+    def __init__(self, folder: Path, classifier: Classifier) -> None:
+        self.folder = folder
+        self.classifier = classifier
+        self.variants: dict[str, Variant] = {}
+
+    def add(self, precision: str, model: onnx.ModelProto) -> None:
+        stem = "model" if precision == "fp32" else f"model.{precision}"
+        variant = self.variants[precision] = Variant(
+            plain_graph=f"{stem}.onnx",
+            pixels_graph=f"{stem}.pixels.onnx",
+            weights=f"{stem}.weights",
+            known_logits=f"known.{precision}.npy",
+            tolerance=TOLERANCES[precision],
+        )
+        folder = self.folder
+        plain = save_with_weights_apart(
+            model, folder / variant.plain_graph, folder / variant.weights
+        )
+        entry = with_pixel_entry(plain, self.classifier.preprocessing)
+        (folder / variant.pixels_graph).write_bytes(entry.SerializeToString())
+
+    def accept(self, precision: str, gate: GateResult) -> None:
+        self.variants[precision] = msgspec.structs.replace(self.variants[precision], gate=gate)
+
+    def remove(self, precision: str) -> None:
+        variant = self.variants.pop(precision)
+        for name in (variant.plain_graph, variant.pixels_graph, variant.weights):
+            (self.folder / name).unlink()
+
+    def megabytes(self, precision: str) -> float:
+        return (self.folder / self.variants[precision].weights).stat().st_size / 1e6
+
+    def session(self, precision: str, graph: bytes | None = None, threads: int = 0) -> Session:
+        """Over the saved weights; by default from pixels to logits, and on all cores."""
+        variant = self.variants[precision]
+        graph = graph or (self.folder / variant.pixels_graph).read_bytes()
+        return Session(graph, self.folder / variant.weights, "cpu", threads or usable_cores())
+
+    def finish(self, name: str) -> None:
+        """Writes the known answers, and then the manifest."""
+        pixels = synthetic_images(_KNOWN_IMAGES, self.classifier.preprocessing)
+        np.save(self.folder / _KNOWN_PIXELS_FILE, pixels)
+        for precision, variant in self.variants.items():
+            np.save(self.folder / variant.known_logits, self.session(precision).run_each(pixels))
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            name=name,
+            source=self.classifier.source,
+            preprocessing=self.classifier.preprocessing,
+            variants=self.variants,
+            known_pixels=_KNOWN_PIXELS_FILE,
+            sha256={path.name: sha256_of(path) for path in sorted(self.folder.iterdir())},
+            labels=self.classifier.labels,
+        )
+        (self.folder / MANIFEST_FILE).write_bytes(
+            msgspec.json.format(msgspec.json.encode(manifest))
+        )

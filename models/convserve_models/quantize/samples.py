@@ -1,0 +1,84 @@
+"""Splitting a folder of images into those that calibrate and those that judge."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from convserve_models.errors import ImageError, ModelError
+from convserve_models.imaging import Pixels, prepare
+from convserve_models.labels import read_labels
+from convserve_models.manifest import Preprocessing
+from convserve_models.progress import Progress
+from convserve_proto.image_files import find_images
+
+LABELS_FILE = "labels.txt"
+MIN_CALIBRATION, MAX_CALIBRATION = 16, 64
+MIN_HELD_OUT, MAX_HELD_OUT = 100, 1000
+
+
+class Sample(NamedTuple):
+    path: Path
+    label: int | None
+    recipe: Preprocessing
+
+    def pixels(self) -> Pixels:
+        """Decoded anew at each use, which keeps memory flat."""
+        return prepare(self.path.read_bytes(), self.recipe)
+
+
+@dataclass(frozen=True)
+class Samples:
+    calibration: list[Sample]
+    held_out: list[Sample]
+
+
+def split_samples(
+    folder: Path, recipe: Preprocessing, classes: Sequence[str], progress: Progress
+) -> Samples:
+    """A seeded random split. Copies count once, so that none is on both sides."""
+    paths = find_images(folder)
+    labels = _labels_of(folder / LABELS_FILE, len(paths), classes)
+    candidates = [Sample(path, label, recipe) for path, label in zip(paths, labels, strict=True)]
+    random.Random(0).shuffle(candidates)
+
+    distinct: dict[bytes, Sample] = {}
+    for sample in candidates:
+        try:
+            distinct.setdefault(hashlib.sha256(sample.pixels().tobytes()).digest(), sample)
+        except (ImageError, OSError) as error:
+            progress.say(f"Skipping {sample.path}: {error}")
+        if len(distinct) == MAX_CALIBRATION + MAX_HELD_OUT:
+            break
+
+    samples = list(distinct.values())
+    calibrating = min(MAX_CALIBRATION, len(samples) - MIN_HELD_OUT)
+    if calibrating < MIN_CALIBRATION:
+        raise ModelError(
+            f"{folder} has {len(samples)} different readable images. int8 needs at least "
+            f"{MIN_CALIBRATION + MIN_HELD_OUT}: {MIN_CALIBRATION} to calibrate it and "
+            f"{MIN_HELD_OUT} others to check it. Add images like those that you will serve."
+        )
+    return Samples(samples[:calibrating], samples[calibrating:])
+
+
+def _labels_of(path: Path, images: int, classes: Sequence[str]) -> Sequence[int | None]:
+    if not path.exists():
+        return [None] * images
+    lines = read_labels(path)
+    if len(lines) != images:
+        raise ModelError(
+            f"{path} has {len(lines)} labels for {images} images. It needs one line for each "
+            "image, in the order of their sorted paths."
+        )
+    # A name wins over a number, for models whose classes are named by other numbers.
+    indices = {str(n): n for n in range(len(classes))} | {c: n for n, c in enumerate(classes)}
+    for line in lines:
+        if line not in indices:
+            raise ModelError(
+                f"{path} has the label {line!r}, which is neither one of the model's labels nor "
+                f"a class number from 0 to {len(classes) - 1}."
+            )
+    return [indices[line] for line in lines]

@@ -1,0 +1,98 @@
+"""The zoo's catalogue. It is plain data, so that the server can read it without torch.
+
+The networks beside it name their parameters as torchvision does, so its checkpoints load.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve_models.errors import ModelError
+from convserve_models.manifest import Preprocessing
+from convserve_models.presets import PRESETS
+
+DATA = Path(__file__).parent / "data"
+
+_IMAGENET_TERMS = "trained on ImageNet, whose images are for non-commercial research"
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repository: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"https://huggingface.co/{self.repository}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZooModel:
+    """A network, and the published weights to which everything else here belongs."""
+
+    name: str
+    network: str  # "module:class" in this package. The class takes the number of classes.
+    weights: HubFile | Path | str  # A str is a URL.
+    sha256: str
+    licence: str
+    preprocessing: Preprocessing
+    labels_file: str = "imagenet_labels.txt"
+
+    @property
+    def labels(self) -> list[str]:
+        return (DATA / self.labels_file).read_text(encoding="utf-8").splitlines()
+
+    @property
+    def int8_recipe_file(self) -> Path:
+        """Activation ranges and gate results for the weights. Not every model has them."""
+        return DATA / f"{self.name}.int8.json"
+
+
+_MODELS = (
+    ZooModel(
+        name="lenet5",
+        network="lenet:LeNet5",
+        weights=DATA / "lenet5.safetensors",
+        sha256="58f3efdc1c2e734b550c9b18ccfce2c93256e89f34fa496653372a91d0db7853",
+        licence="MIT; trained on MNIST, by LeCun, Cortes and Burges",
+        preprocessing=PRESETS["digit"],
+        labels_file="digit_labels.txt",
+    ),
+    ZooModel(
+        name="alexnet",
+        network="alexnet:AlexNet",
+        weights="https://download.pytorch.org/models/alexnet-owt-7be5be79.pth",
+        sha256="7be5be791159472b1fbf3c69796f7cb30dca7ad8466c2df70058c37116cdee02",
+        licence=f"published by torchvision (BSD-3-Clause); {_IMAGENET_TERMS}",
+        preprocessing=PRESETS["imagenet"],
+    ),
+    ZooModel(
+        name="vgg16",
+        network="vgg:VGG16",
+        weights=HubFile("timm/vgg16.tv_in1k", "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"),
+        sha256="57b026918159a6bf9faf8405c3a551903768e7138989d9c6224a14227203fad8",
+        licence=f"BSD-3-Clause; {_IMAGENET_TERMS}",
+        preprocessing=PRESETS["imagenet"],
+    ),
+    ZooModel(
+        name="resnet18",
+        network="resnet:ResNet18",
+        weights=HubFile("timm/resnet18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf"),
+        sha256="80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+        licence=f"Apache-2.0; {_IMAGENET_TERMS}",
+        preprocessing=PRESETS["imagenet-235"],
+    ),
+    ZooModel(
+        name="resnet50",
+        network="resnet:ResNet50",
+        weights=HubFile("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef"),
+        sha256="773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+        licence=f"Apache-2.0; {_IMAGENET_TERMS}",
+        preprocessing=PRESETS["imagenet-235"],
+    ),
+)
+ZOO = {model.name: model for model in _MODELS}
+
+
+def zoo_model(name: str) -> ZooModel:
+    if name not in ZOO:
+        raise ModelError(f"The zoo has no model {name!r}. It has {', '.join(ZOO)}.")
+    return ZOO[name]
