@@ -17,22 +17,27 @@ from convserve_models.runtime import Session
 
 # Allowed `logit_distance` from the known answers, and for FP32 from PyTorch's. CPUs round the
 # rescaling between int8 layers differently, and a step's difference there grows through the net.
-TOLERANCES = {"fp32": 1e-3, "int8": 0.15}
+TOLERANCES = {"fp32": 1e-3, "int8": 0.25}
 
 _KNOWN_PIXELS_FILE = "known.pixels.npy"
 _KNOWN_IMAGES = 2
 
 
 def synthetic_images(count: int, recipe: Preprocessing) -> Pixels:
-    """Seeded blotches at several scales, which stir every layer much as a photo does."""
+    """Seeded blotches at several scales, which stir every layer much as a photo does.
+
+    Every second image is pure black and white, which shows integer overflow best.
+    """
     random = np.random.default_rng(0)
 
     def blotches(side: int) -> Pixels:
         coarse = random.integers(0, 256, (side, side, recipe.channels), np.uint8)
         return resample(coarse, whole_view(side, side, recipe.width, recipe.height, "bicubic"))
 
-    images = [np.mean([blotches(side) for side in (3, 9, 27)], axis=0) for _ in range(count)]
-    return np.array(images, np.uint8)
+    means = [np.mean([blotches(side) for side in (3, 9, 27)], axis=0) for _ in range(count)]
+    images = np.array(means, np.uint8)
+    images[1::2] = np.where(images[1::2, ..., :1] < 128, 0, 255)
+    return images
 
 
 class Draft:

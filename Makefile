@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Generated code refuses any grpcio or protobuf older than its generator's, so the generator is
+# the oldest release that convserve supports, in an environment of its own.
+OLDEST := grpcio-tools==1.68.1 grpcio==1.68.1 protobuf==5.28.1
+protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) convserve_proto/v1/classifier.proto
+
+.PHONY: demo test lint proto check-proto int8-recipes
+
+demo: .venv/installed-cpu,export
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: .venv-proto/installed
+	$(call protoc,proto)
+
+check-proto: .venv-proto/installed
+	rm -rf .venv-proto/fresh && mkdir .venv-proto/fresh
+	$(call protoc,.venv-proto/fresh)
+	diff -r -x __init__.py -x __pycache__ -x '*.proto' .venv-proto/fresh/convserve_proto/v1 proto/convserve_proto/v1
+	PYTHONPATH=client:proto .venv-proto/bin/python -c 'import convserve; convserve.Client().close()'
+
+int8-recipes: .venv/installed-dev
+	$(BIN)/python -m convserve_models.export.zoo_recipes "$(PHOTOS)" resnet18 resnet50 vgg16
+
+.venv/installed-%: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convserve needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@
+
+.venv-proto/installed: Makefile
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet $(OLDEST)
+	touch $@

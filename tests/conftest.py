@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from convserve import Client
+from convserve_models.errors import ModelError
+from convserve_models.zoo import zoo_model
+from convserve_models.zoo.weights import fetch_published
+from support import ROOT, convserve, export_network, serving, shade_network
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bundle_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONVSERVE_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("CONVSERVE_TEST_DATA", ROOT.parent / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets: see docs/development.md")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def resnet18_weights():
+    try:
+        return fetch_published(zoo_model("resnet18"))
+    except ModelError as error:
+        if "could not be downloaded" not in str(error):
+            raise
+        pytest.skip("needs Hugging Face, which can't be reached")
+
+
+@pytest.fixture(scope="session")
+def shades_bundle(tmp_path_factory):
+    export_network(shade_network(), folder := tmp_path_factory.mktemp("bundles") / "shades")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lenet_bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundles") / "lenet5"
+    process = convserve("export", "lenet5", "--out", folder, env={"HF_HUB_OFFLINE": "1"})
+    assert process.returncode == 0, process.stderr
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(shades_bundle, lenet_bundle):
+    with serving(shades_bundle, lenet_bundle) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.target) as connected:
+        yield connected

@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from convserve_models.bundle import Bundle, sha256_of
+from convserve_models.errors import ModelError
+from convserve_models.export.destination import staged
+from convserve_models.export.source import zoo_classifier
+from convserve_models.progress import Progress
+from support import ROOT, encode, export_network, shade_network
+
+
+@pytest.fixture
+def bundle(lenet_bundle, tmp_path):
+    return shutil.copytree(lenet_bundle, tmp_path / "moved")
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def test_a_moved_bundle_holds_a_plain_classifier_for_any_tool(bundle):
+    onnx.checker.check_model(bundle / "model.onnx", full_check=True)
+    session, images = onnxruntime.InferenceSession(bundle / "model.onnx"), torch.randn(7, 1, 32, 32)
+    (logits,) = session.run(["logits"], {"input": images.numpy()})
+    np.testing.assert_allclose(logits, zoo_classifier("lenet5").network(images).detach(), atol=1e-4)
+
+
+def test_a_bundle_names_no_local_path(bundle):
+    for file in bundle.iterdir():
+        assert b"site-packages" not in file.read_bytes()
+        assert str(ROOT).encode() not in file.read_bytes()
+
+
+class DependsOnItsBatch(torch.nn.Module):
+    def forward(self, logits):
+        return logits - logits.mean(dim=0)
+
+
+def test_a_wrong_export_fails_and_leaves_nothing(tmp_path):
+    with pytest.raises(ModelError, match=r"batch size 3 .* from PyTorch's"):
+        export_network(shade_network().append(DependsOnItsBatch()), tmp_path / "new/bundle")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_training_mode_is_left(tmp_path):
+    network = shade_network().append(torch.nn.BatchNorm1d(64)).append(torch.nn.Dropout()).train()
+    export_network(network, tmp_path)
+    session = Bundle.open(tmp_path).session("fp32", "cpu", 1)
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)
+    np.testing.assert_allclose(session.run(pixels), session.run_each(pixels), atol=1e-2)
+
+
+def test_nothing_is_overwritten_unasked(bundle, tmp_path):
+    with pytest.raises(ModelError, match="--force"):
+        export_network(shade_network(), bundle)
+    with pytest.raises(ModelError, match="not an empty folder"):
+        export_network(shade_network(), tmp_path, replace=True)
+    with pytest.raises(KeyboardInterrupt), staged(bundle, replace=True):
+        raise KeyboardInterrupt
+    assert Bundle.open(bundle).manifest.name == "lenet5"
+
+    (bundle / "notes.txt").write_text("mine")
+    export_network(shade_network(), bundle, replace=True)
+    assert Bundle.open(bundle).manifest.name == "shades"
+    assert (bundle / "notes.txt").read_text() == "mine"
+
+
+class Recorded(Progress):
+    text = ""
+
+    def say(self, message):
+        self.text += message + "\n"
+
+
+def test_an_int8_variant_that_fails_is_not_written(tmp_path):
+    """Its classes lie closer together than the steps of a uint8 activation."""
+    (images := tmp_path / "images").mkdir()
+    for n in range(120):
+        pixels = np.zeros((16, 16, 3), np.uint8)
+        pixels[..., 0], pixels[..., 1] = 2 * n, 255
+        (images / f"{n}.png").write_bytes(encode(pixels))
+    network = shade_network()
+    network[0].weight.data[1, 1] = 5000
+
+    progress = Recorded()
+    assert not export_network(network, tmp_path / "out", calibrate=images, progress=progress)
+    assert progress.text.count("fails: it agrees with FP32 on less than the required 95.0%") == 2
+    assert list(Bundle.open(tmp_path / "out").manifest.variants) == ["fp32"]
+    assert not list((tmp_path / "out").glob("*int8*"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda b: (b / "model.weights").unlink(), "model.weights is missing"),
+        (lambda b: (b / "model.weights").write_bytes(b"half"), "checksum"),
+        (lambda b: (b / "manifest.json").write_text("{"), "not valid"),
+        (lambda b: edit_manifest(b, lambda m: m.update(format_version=2)), "Upgrade convserve"),
+        (lambda b: edit_manifest(b, lambda m: m["labels"].pop()), "9 labels for 10"),
+        (lambda b: edit_manifest(b, lambda m: m["sha256"].clear()), "no checksum"),
+        (lambda b: edit_manifest(b, lambda m: m.update(known_pixels="../x")), "not valid"),
+    ],
+)
+def test_damage_is_named(bundle, damage, message):
+    damage(bundle)
+    with pytest.raises(ModelError, match=message):
+        Bundle.open(bundle).session("fp32", "cpu", 1)
+
+
+def test_known_answers_catch_what_checksums_cannot(bundle):
+    np.save(file := bundle / "known.fp32.npy", np.load(file) + 0.1)
+    edit_manifest(bundle, lambda m: m["sha256"].update({file.name: sha256_of(file)}))
+    with pytest.raises(ModelError, match="wrong answers on this cpu"):
+        Bundle.open(bundle).session("fp32", "cpu", 1)
+
+
+def test_overwriting_a_bundle_does_not_reach_a_loaded_session(bundle):
+    session, pixels = (
+        Bundle.open(bundle).session("fp32", "cpu", 1),
+        np.load(bundle / "known.pixels.npy"),
+    )
+    before = session.run(pixels)
+    with (bundle / "model.weights").open("r+b") as file:
+        file.write(bytes((bundle / "model.weights").stat().st_size))
+    assert np.array_equal(session.run(pixels), before)

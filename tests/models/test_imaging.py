@@ -1,0 +1,165 @@
+import contextlib
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from torchvision import transforms
+
+from convserve_models.errors import ImageError
+from convserve_models.imaging import RawImage, prepare
+from convserve_models.presets import PRESETS
+from support import CAT, encode
+
+IMAGENET = PRESETS["imagenet"]
+cat = Image.open(CAT).convert("RGB")
+
+
+def torchvision_pixels(image, recipe=IMAGENET):
+    size = recipe.shorter_side or (recipe.height, recipe.width)
+    resize = transforms.Resize(size, transforms.InterpolationMode(recipe.interpolation))
+    return np.asarray(transforms.CenterCrop(224)(resize(image.convert("RGB"))))
+
+
+def difference(ours, reference):
+    return np.abs(ours.astype(int) - reference)
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
+@given(
+    st.integers(8, 700),
+    st.integers(8, 700),
+    st.sampled_from(["imagenet", "imagenet-235", "imagenet-squash"]),
+)
+@example(256, 257, "imagenet")
+@example(224, 224, "imagenet-squash")
+@example(224, 500, "imagenet-squash")
+def test_pixels_are_torchvisions_at_any_size(width, height, preset):
+    # Noise shows a shift of a fraction of a pixel. It stays clear of where bicubic would clip.
+    noise = np.random.default_rng(0).integers(50, 206, (height, width, 3), np.uint8)
+    ours = prepare(RawImage(height, width, 3, noise.tobytes()), PRESETS[preset])
+    assert difference(ours, torchvision_pixels(Image.fromarray(noise), PRESETS[preset])).max() <= 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("format", "size"),
+    [
+        ("JPEG", (451, 300)),
+        ("JPEG", (2403, 2051)),
+        ("PNG", (301, 450)),
+        ("TIFF", (451, 300)),
+        ("WEBP", (451, 300)),
+    ],
+)
+def test_exif_orientation_and_reduced_decoding_keep_the_crop(orientation, format, size):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encode(cat.resize(size), format, exif=exif)
+    reference = torchvision_pixels(ImageOps.exif_transpose(opened(data)))
+    assert difference(prepare(data, IMAGENET), reference).mean() < 0.5
+
+
+def test_real_files_in_every_orientation(data):
+    upright, *turned = (
+        prepare(p.read_bytes(), IMAGENET) for p in sorted(data.glob("orientation/*.jpg"))
+    )
+    assert len(turned) == 7
+    assert all(difference(pixels, upright).mean() < 4 for pixels in turned)  # Each has its number.
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("RGB", "JPEG", {"progressive": True}),
+        ("RGB", "MPO", {"save_all": True, "append_images": [cat.rotate(90)]}),
+        ("RGB", "JPEG", {"exif": b"Exif\0\0II*\0\xff\xff\xff\x7fbroken"}),
+        ("L", "JPEG", {}),
+        ("CMYK", "JPEG", {}),
+        ("P", "GIF", {}),
+        ("1", "PNG", {}),
+        ("RGB", "BMP", {}),
+        ("RGB", "AVIF", {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_formats_and_modes(mode, format, options):
+    data = encode(cat.convert(mode), format, **options)
+    assert difference(prepare(data, IMAGENET), torchvision_pixels(opened(data))).mean() < 0.5
+
+
+def test_harmless_flaws_that_strict_decoding_refuses():
+    sound = encode(cat, "JPEG")
+    flawed = sound.replace(b"\xff\xc4", b"junk\xff\xc4", 1) + b"trailing"
+    assert difference(prepare(flawed, IMAGENET), prepare(sound, IMAGENET)).max() <= 1
+
+
+def test_sixteen_bit_grey_is_scaled():
+    grey = np.asarray(cat.convert("L"))
+    deep = encode(grey.astype(np.uint16) * 257)
+    assert np.array_equal(prepare(deep, IMAGENET), prepare(encode(grey), IMAGENET))
+
+
+def test_colour_under_transparency_stays_hidden():
+    hidden = cat.copy()
+    hidden.putalpha(0)
+    assert prepare(encode(hidden), IMAGENET).min() == 255
+    assert prepare(RawImage(cat.height, cat.width, 4, hidden.tobytes()), IMAGENET).min() == 255
+    assert prepare(encode(Image.new("P", (9, 9)), transparency=0), IMAGENET).min() == 255
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 20_000), (20_000, 1)])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_extreme_shapes(size, preset):
+    pixels = prepare(encode(Image.new("RGB", size, "black")), PRESETS[preset])
+    assert (pixels.shape, pixels.max()) == (PRESETS[preset].shape, 0)
+
+
+def png_claiming(width, height):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    small = encode(Image.new("RGB", (1, 1)))
+    return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (b"", "empty"),
+        (b"<html>Not found</html>", "not a JPEG"),
+        (b"\0\0\0\x18ftypheic" + bytes(40), "HEIC"),
+        (encode(cat, "JPEG")[:6000], "cut short"),
+        (encode(cat)[:60_000], "cut short"),
+        (png_claiming(12_000, 12_000), "too large"),
+        (png_claiming(60_000, 60_000), "too large"),
+        (png_claiming(1, 100_000), "too large"),
+        (encode(np.ones((9, 9), np.float32), "TIFF"), "floating-point"),
+        (RawImage(2, 2, 3, bytes(11)), "12 bytes"),
+        (RawImage(2, 2, 2, bytes(8)), "channels"),
+        (RawImage(0, 2, 3, b""), "empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_refusals_name_their_cause(source, cause):
+    with pytest.raises(ImageError, match=cause):
+        prepare(source, IMAGENET)
+
+
+@given(
+    st.sampled_from(["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF"]),
+    st.lists(st.tuples(st.integers(0, 700), st.integers(0, 255)), min_size=1, max_size=4),
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_corrupted_file_gives_pixels_or_an_image_error(format, changes):
+    data = bytearray(encode(cat.resize((40, 30)), format))
+    for position, value in changes:
+        data[position % len(data)] = value
+    with contextlib.suppress(ImageError):
+        assert prepare(bytes(data), IMAGENET).shape == IMAGENET.shape

@@ -1,0 +1,80 @@
+import queue
+import threading
+import time
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convserve_server.batcher import Batcher, Lane
+
+
+class Gated:
+    """A lane's work, which waits to be let through."""
+
+    def __init__(self):
+        self.started, self.gate = queue.Queue(), threading.Event()
+
+    def __call__(self, batch, alone):
+        self.started.put((batch, alone))
+        assert self.gate.wait(10)
+
+    def next(self):
+        return self.started.get(timeout=10)
+
+
+def test_a_lone_item_starts_at_once_on_every_core_and_company_does_not():
+    work, batcher = Gated(), Batcher(workers=2)
+    lane = Lane(work, max_batch=8)
+    batcher.submit(lane, ["first"])
+    assert work.next() == (["first"], True)
+    batcher.submit(lane, ["second"])
+    assert work.next() == (["second"], False)
+    work.gate.set()
+    batcher.close()
+
+
+def test_items_that_had_to_wait_are_batched_up_to_the_limit():
+    work, batcher = Gated(), Batcher(workers=1)
+    lane = Lane(work, max_batch=3)
+    batcher.submit(lane, [0])
+    work.next()
+    for item in range(1, 6):
+        batcher.submit(lane, [item])
+    work.gate.set()
+    batcher.close()
+    assert [work.next(), work.next()] == [([1, 2, 3], False), ([4, 5], True)]
+
+
+def test_a_heavy_lane_does_not_starve_a_light_one(monkeypatch):
+    clock, order, hold = [0], [], Gated()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def costing(seconds):
+        def run(batch, alone):
+            clock[0] += seconds
+            order.extend(batch)
+
+        return run
+
+    batcher = Batcher(workers=1)
+    batcher.submit(Lane(hold, 1), ["hold"])
+    hold.next()
+    batcher.submit(Lane(costing(100), 1), "HHH")
+    batcher.submit(Lane(costing(1), 1), "lllll")
+    hold.gate.set()
+    batcher.close()
+    assert "".join(order) == "HlllllHH"
+
+
+@given(st.integers(1, 4), st.lists(st.tuples(st.integers(0, 2), st.integers(0, 20)), max_size=20))
+def test_every_item_runs_once_in_its_own_lane(workers, submissions):
+    ran, sent = [[], [], []], [[], [], []]
+    lanes = [Lane(lambda batch, _, n=n: ran[n].append(batch), max_batch=n + 1) for n in range(3)]
+    batcher = Batcher(workers)
+    for number, (n, count) in enumerate(submissions):
+        sent[n] += (items := [(number, item) for item in range(count)])
+        batcher.submit(lanes[n], items)
+    batcher.close()
+    for n, batches in enumerate(ran):
+        assert sorted(item for batch in batches for item in batch) == sent[n]
+        assert all(1 <= len(batch) <= n + 1 for batch in batches)

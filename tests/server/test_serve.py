@@ -1,0 +1,94 @@
+"""`convserve serve` as a process: what it takes, where it listens, and how it fails and stops."""
+
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from convserve import Client
+from convserve_models.runtime import cuda_is_installed
+from support import SEVEN, assert_refused, convserve, serving, shade, top1
+
+
+def test_it_listens_on_loopback_alone(server):
+    sockets = psutil.Process(server.process.pid).net_connections()
+    addresses = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
+    assert addresses == {"127.0.0.1"}
+
+
+def test_telemetry_is_off_before_onnxruntime_is_imported():
+    script = """
+import os, sys
+seen = []
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "onnxruntime"
+                 and seen.append(os.environ["ORT_DISABLE_TELEMETRY"]))
+os.environ["ORT_DISABLE_TELEMETRY"] = "0"
+import convserve_server.app
+print(seen, "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['1'] False\n"
+
+
+def test_a_zoo_name_is_exported_once_by_another_process(tmp_path):
+    for first_use in (True, False):
+        with (
+            serving("lenet5", env={"CONVSERVE_CACHE": str(tmp_path)}) as server,
+            Client(server.target) as client,
+        ):
+            assert client.classify(SEVEN).predictions[0].label == "7"
+            assert ("Exporting" in server.log) == first_use
+            if sys.platform == "linux":
+                mapped = [part.path for part in psutil.Process(server.process.pid).memory_maps()]
+                assert any("onnxruntime" in path for path in mapped)
+                assert not any("libtorch" in path for path in mapped)
+
+
+def test_a_repository_serves_its_highest_version_unless_one_is_pinned(shades_bundle, tmp_path):
+    for version in ("2", "10"):
+        shutil.copytree(shades_bundle, tmp_path / "reds" / version)
+    with serving(tmp_path) as server, Client(server.target) as client:
+        assert [(m.name, m.version) for m in client.list_models()] == [("reds", 2), ("reds", 10)]
+        assert client.classify(shade(1)).version == 10
+        assert client.classify(shade(1), version=2).version == 2
+
+
+def test_fast_without_a_variant_serves_fp32_and_says_how_to_make_one(shades_bundle):
+    with (
+        serving(shades_bundle, env={"CONVSERVE_PRECISION": "fast"}) as server,
+        Client(server.target) as client,
+    ):
+        assert client.classify(shade(1)).precision == "fp32"
+        assert "--calibrate" in server.log
+
+
+def test_a_second_server_does_not_share_the_port(server, shades_bundle):
+    port = server.target.rpartition(":")[2]
+    assert_refused(convserve("serve", shades_bundle, "--port", port), "already in use", "--port")
+
+
+def test_refusals_at_start(shades_bundle, tmp_path):
+    twin = shutil.copytree(shades_bundle, tmp_path / "twin")
+    assert_refused(convserve("serve", "resnet51", "--port", 0), "resnet51", "resnet50")
+    assert_refused(convserve("serve", shades_bundle, twin, "--port", 0), "both version 1")
+    assert_refused(convserve("serve", tmp_path, "--port", 0), "NAME/VERSION/")
+    (twin / "model.weights").write_bytes(b"half")
+    assert_refused(convserve("serve", twin, "--port", 0), "damaged", "model.weights")
+    kubernetes = {"CONVSERVE_PORT": "tcp://127.0.0.1:50051"}
+    assert_refused(convserve("serve", twin, env=kubernetes), "enableServiceLinks")
+
+
+@pytest.mark.skipif(cuda_is_installed(), reason="needs the CPU build of onnxruntime")
+def test_cuda_never_falls_back_to_the_cpu(shades_bundle):
+    process = convserve("serve", shades_bundle, "--device", "cuda", "--port", 0)
+    assert_refused(process, "no CUDA provider", "`cuda` extra")
+
+
+def test_sigterm_lets_a_call_finish(shades_bundle):
+    with serving(shades_bundle) as server, Client(server.target) as client:
+        results = client.classify_many([shade(7, size=(1000, 1000))] * 30)
+        next(results)
+        server.process.terminate()
+        assert top1(results) == [7] * 29
+        assert server.process.wait(30) == 0
