@@ -7,7 +7,7 @@ OLDEST := grpcio-tools==1.68.1 grpcio==1.68.1 protobuf==5.28.1
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) convserve_proto/v1/classifier.proto
 
-.PHONY: demo test lint proto check-proto int8-recipes
+.PHONY: demo test lint benchmark accuracy proto check-proto int8-recipes
 
 demo: .venv/installed-cpu,export
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,12 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: .venv/installed-benchmark .venv-peers/installed
+	$(BIN)/python benchmarks/compare.py "$(DATA)" $(OPTIONS)
+
+accuracy: .venv/installed-dev
+	$(BIN)/python benchmarks/accuracy.py "$(DATA)"
+
 proto: .venv-proto/installed
 	$(call protoc,proto)
 
@@ -31,7 +37,7 @@ check-proto: .venv-proto/installed
 	PYTHONPATH=client:proto .venv-proto/bin/python -c 'import convserve; convserve.Client().close()'
 
 int8-recipes: .venv/installed-dev
-	$(BIN)/python -m convserve_models.export.zoo_recipes "$(PHOTOS)" resnet18 resnet50 vgg16
+	$(BIN)/python -m convserve_models.export.zoo_recipes "$(DATA)/photos" resnet18 resnet50 vgg16
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convserve needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -42,4 +48,9 @@ int8-recipes: .venv/installed-dev
 .venv-proto/installed: Makefile
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/pip install --quiet $(OLDEST)
+	touch $@
+
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@

@@ -30,7 +30,7 @@ ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | _HasPixels
 
 def to_message(image: ImageLike) -> pb.Image:
     if isinstance(image, str | os.PathLike):
-        return _encoded(_read(Path(image)))
+        return _encoded(read_file(Path(image)))
     if isinstance(image, bytes | bytearray | memoryview):
         return _encoded(bytes(image))
     if isinstance(image, _PilImage):
@@ -62,7 +62,7 @@ def _pixels(height: int, width: int, channels: int, image: Any) -> pb.Image:
     return pb.Image(pixels=pixels)
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size

@@ -96,22 +96,23 @@ def timed_out(target: str) -> errors.DeadlineExceededError:
     )
 
 
+def call_error(target: str, code: grpc.StatusCode, details: str) -> errors.ConvserveError:
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return timed_out(target)
+    if code == grpc.StatusCode.UNAVAILABLE:
+        cure = "Check that `convserve serve` is running and ready there"
+        details = f"{target} is unavailable. {cure}. ({details})"
+    elif code == grpc.StatusCode.UNIMPLEMENTED:
+        details = f"{target} is not a convserve server. Check the address. ({details})"
+    return error_of(code.value[0], details)
+
+
 @contextlib.contextmanager
 def own_errors(target: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        code, details = error.code(), error.details() or ""
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise timed_out(target) from None
-        if code == grpc.StatusCode.UNAVAILABLE:
-            details = (
-                f"{target} is unavailable. Check that `convserve serve` is running and ready "
-                f"there. ({details})"
-            )
-        elif code == grpc.StatusCode.UNIMPLEMENTED:
-            details = f"{target} is not a convserve server. Check the address. ({details})"
-        raise error_of(code.value[0], details) from None
+        raise call_error(target, error.code(), error.details() or "") from None
 
 
 class Patience:

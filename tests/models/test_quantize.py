@@ -16,6 +16,7 @@ from convserve_models.quantize.qdq import Quantizer
 from convserve_models.quantize.ranges import candidate_ranges
 from convserve_models.quantize.samples import split_samples
 from convserve_models.quantize.weights import quantize_weights
+from convserve_proto.datasets import DatasetError
 from support import SHADE_RECIPE, encode
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(1, 3), st.integers(1, 3))
@@ -130,5 +131,5 @@ def test_unusable_folders(tmp_path, labels, message):
     write_images(tmp_path, 115)
     if labels:
         (tmp_path / "labels.txt").write_text(labels)
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises((DatasetError, ModelError), match=message):
         split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], Progress())

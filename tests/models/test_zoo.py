@@ -17,6 +17,7 @@ from convserve_models.export.source import zoo_classifier
 from convserve_models.zoo import ZOO, HubFile
 from convserve_models.zoo.lenet import LeNet5
 from convserve_models.zoo.weights import build_network, fetch_published, load_network
+from convserve_proto.datasets import DatasetError
 
 PARAMETERS = {
     "lenet5": 61_706,
@@ -179,5 +180,5 @@ def test_label_files_as_people_save_them(tmp_path, text):
 )
 def test_unusable_label_files(tmp_path, text, message):
     (tmp_path / "labels").write_bytes(text)
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises((DatasetError, ModelError), match=message):
         zoo_classifier("lenet5", labels=tmp_path / "labels")

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from convserve.cli.bench import bench
 from convserve.cli.classify import classify
 from convserve.cli.export import export
 from convserve.cli.serve import serve
@@ -12,6 +13,7 @@ from convserve.cli.terminal import printable
 from convserve.cli.train import train
 from convserve.errors import ConvserveError
 from convserve_models.errors import ModelError
+from convserve_proto.datasets import DatasetError
 from convserve_server.errors import StartupError
 
 
@@ -20,7 +22,7 @@ class _Commands(click.Group):
         """Shows what a user can mend as one message. Only a bug gets a traceback."""
         try:
             return super().invoke(ctx)
-        except (ConvserveError, ModelError, StartupError) as error:
+        except (ConvserveError, DatasetError, ModelError, StartupError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
             if error.errno == errno.EPIPE:  # As with `| head`; click ends quietly.
@@ -30,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[classify, export, serve, train],
+    commands=[bench, classify, export, serve, train],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="convserve")

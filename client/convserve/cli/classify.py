@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -13,7 +13,7 @@ from convserve import Client, ConvserveError, Result
 from convserve.cli.terminal import TerminalProgress, printable
 from convserve.wire import DEFAULT_TARGET, DEFAULT_TIMEOUT
 from convserve_proto import DEFAULT_TOP_K
-from convserve_proto.image_files import find_images
+from convserve_proto.datasets import find_images
 
 
 @click.command()
@@ -60,7 +60,8 @@ def classify(
 
     A file that can't be read is reported in its place, and the exit code is then 1.
     """
-    files = [file for path in paths for file in _files_of(path)]
+    # A named file is sent whatever its suffix. One that is missing fails later, in its turn.
+    files = [file for path in paths for file in (find_images(path) if path.is_dir() else [path])]
     try:
         client = Client(target)
     except ValueError as error:
@@ -84,17 +85,6 @@ def classify(
     progress.say(f"{summary} in {time.perf_counter() - started:.2f} s.")
     if failed:
         raise click.ClickException(f"{failed} could not be classified.")
-
-
-def _files_of(path: Path) -> Iterator[Path]:
-    """A named file is sent whatever its suffix. One that is missing fails later, in its turn."""
-    files = find_images(path) if path.is_dir() else [path]
-    if not files:
-        raise click.ClickException(
-            f"{printable(str(path))} holds no files with an image's suffix, such as .jpg or .png. "
-            "Name the files themselves, or another folder."
-        )
-    yield from files
 
 
 class _TableReport:

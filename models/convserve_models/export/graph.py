@@ -64,6 +64,8 @@ def _use_global_pooling(graph: onnx.GraphProto) -> None:
             node.op_type = "GlobalAveragePool"
             node.ClearField("attribute")
             del node.input[1:]
+            if not any(axes.name in other.input for other in graph.node):
+                graph.initializer.remove(axes)
 
 
 def save_with_weights_apart(model: onnx.ModelProto, graph: Path, weights: Path) -> onnx.ModelProto:
@@ -97,9 +99,11 @@ def save_with_weights_apart(model: onnx.ModelProto, graph: Path, weights: Path) 
 
 def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.ModelProto:
     """The same network behind uint8 "pixels" [batch, height, width, channels]."""
-    mean, std = (np.array(v).reshape(1, -1, 1, 1) for v in (recipe.mean, recipe.std))
+    # The constants span a whole row. onnxruntime may move the arithmetic to channels-last, where
+    # broadcasting three values at a time would cost over a millisecond an image.
+    row = (1, recipe.channels, 1, recipe.width)
+    mean, std = (np.repeat(v, recipe.width).reshape(row) for v in (recipe.mean, recipe.std))
     constants = {"pixels.scale": 1 / (255 * std), "pixels.shift": -mean / std}
-    # Transposing comes first: bytes move faster than floats, and channels-last broadcasts slowly.
     entry = [
         helper.make_node("Transpose", ["pixels"], ["pixels.planar"], perm=[0, 3, 1, 2]),
         helper.make_node("Cast", ["pixels.planar"], ["pixels.float"], to=TensorProto.FLOAT),

@@ -8,11 +8,11 @@ from torch import nn
 from convserve_models.bundle import sha256_of
 from convserve_models.checkpoint import read_checkpoint
 from convserve_models.errors import ModelError
-from convserve_models.labels import read_labels
 from convserve_models.manifest import Preprocessing, Source
 from convserve_models.presets import PRESETS
 from convserve_models.zoo import zoo_model
 from convserve_models.zoo.weights import fetch_published, load_network
+from convserve_proto.datasets import read_labels
 
 
 @dataclass(frozen=True)

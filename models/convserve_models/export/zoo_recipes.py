@@ -1,4 +1,4 @@
-"""Remakes the zoo's stored int8 recipes: `make int8-recipes PHOTOS=DIR`."""
+"""Remakes the zoo's stored int8 recipes: `make int8-recipes DATA=DIR`."""
 
 import sys
 import tempfile

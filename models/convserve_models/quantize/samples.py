@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 from convserve_models.errors import ImageError, ModelError
 from convserve_models.imaging import Pixels, prepare
-from convserve_models.labels import read_labels
 from convserve_models.manifest import Preprocessing
 from convserve_models.progress import Progress
-from convserve_proto.image_files import find_images
+from convserve_proto.datasets import labelled_images
 
-LABELS_FILE = "labels.txt"
 MIN_CALIBRATION, MAX_CALIBRATION = 16, 64
 MIN_HELD_OUT, MAX_HELD_OUT = 100, 1000
 
@@ -39,9 +37,16 @@ def split_samples(
     folder: Path, recipe: Preprocessing, classes: Sequence[str], progress: Progress
 ) -> Samples:
     """A seeded random split. Copies count once, so that none is on both sides."""
-    paths = find_images(folder)
-    labels = _labels_of(folder / LABELS_FILE, len(paths), classes)
-    candidates = [Sample(path, label, recipe) for path, label in zip(paths, labels, strict=True)]
+    # A name wins over a number, for models whose classes are named by other numbers.
+    indices = {str(n): n for n in range(len(classes))} | {c: n for n, c in enumerate(classes)}
+    candidates = []
+    for path, label in labelled_images(folder):
+        if label is not None and label not in indices:
+            raise ModelError(
+                f"{folder / 'labels.txt'} has the label {label!r}, which is neither one of the "
+                f"model's labels nor a class number from 0 to {len(classes) - 1}."
+            )
+        candidates.append(Sample(path, None if label is None else indices[label], recipe))
     random.Random(0).shuffle(candidates)
 
     distinct: dict[bytes, Sample] = {}
@@ -62,23 +67,3 @@ def split_samples(
             f"{MIN_HELD_OUT} others to check it. Add images like those that you will serve."
         )
     return Samples(samples[:calibrating], samples[calibrating:])
-
-
-def _labels_of(path: Path, images: int, classes: Sequence[str]) -> Sequence[int | None]:
-    if not path.exists():
-        return [None] * images
-    lines = read_labels(path)
-    if len(lines) != images:
-        raise ModelError(
-            f"{path} has {len(lines)} labels for {images} images. It needs one line for each "
-            "image, in the order of their sorted paths."
-        )
-    # A name wins over a number, for models whose classes are named by other numbers.
-    indices = {str(n): n for n in range(len(classes))} | {c: n for n, c in enumerate(classes)}
-    for line in lines:
-        if line not in indices:
-            raise ModelError(
-                f"{path} has the label {line!r}, which is neither one of the model's labels nor "
-                f"a class number from 0 to {len(classes) - 1}."
-            )
-    return [indices[line] for line in lines]

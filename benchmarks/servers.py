@@ -1,0 +1,91 @@
+"""Starting and stopping the servers under test, all on loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from convserve import Client, UnavailableError
+
+PEERS = Path(__file__).with_name("peers")
+
+
+class Server(NamedTuple):
+    port: int
+    process: psutil.Popen
+    started: float  # By time.perf_counter.
+
+    @property
+    def target(self) -> str:
+        return f"127.0.0.1:{self.port}"
+
+    def megabytes(self) -> float:
+        return self.process.memory_info().rss / 1e6
+
+
+class PeerSettings(NamedTuple):
+    workers: int
+    threads: int
+    batch: int
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _running(command: Sequence[str | Path], port: int, **env: str) -> Iterator[Server]:
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = psutil.Popen(command, env=os.environ | env, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            yield Server(port, process, started)
+        except Exception:
+            log.seek(0)
+            sys.stderr.buffer.write(log.read()[-4000:])
+            raise
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                process.terminate()
+                for survivor in psutil.wait_procs(family, timeout=10)[1]:
+                    survivor.kill()
+
+
+@contextlib.contextmanager
+def convserve(model: str | Path, precision: str, device: str = "cpu") -> Iterator[Server]:
+    """With no setting but the precision. It is ready when this yields."""
+    port = _free_port()
+    options = [f"--precision={precision}", f"--device={device}", f"--port={port}"]
+    with _running([sys.executable, "-m", "convserve", "serve", model, *options], port) as server:
+        with Client(server.target) as client:
+            while True:
+                try:
+                    client.wait_ready(timeout=1)
+                    break
+                except UnavailableError:
+                    if server.process.poll() is not None:
+                        raise
+        yield server
+
+
+@contextlib.contextmanager
+def peer(name: str, python: Path, graph: Path, settings: PeerSettings) -> Iterator[Server]:
+    """It may still be loading when this yields."""
+    port = _free_port()
+    description = json.dumps({"graph": str(graph.resolve()), "port": port, **settings._asdict()})
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [python, PEERS / f"serve_{name}.py", *([scratch] if name == "triton" else [])]
+        quiet = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with _running(command, port, PEER=description, **quiet) as server:
+            yield server

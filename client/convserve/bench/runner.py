@@ -1,0 +1,191 @@
+"""Running a test: the reference answers, the tester's processes, sweeps and the rate search."""
+
+import asyncio
+import contextlib
+import math
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import grpc
+
+from convserve import wire
+from convserve.bench.endpoint import ConvserveEndpoint, Endpoint, Failure, Reply
+from convserve.bench.generator import Share, generate
+from convserve.bench.plan import ClosedLoop, Load, OpenLoop, Thresholds
+from convserve.bench.report import Report
+from convserve.bench.search import next_rate
+from convserve.bench.summary import summarise
+from convserve.bench.tally import Tally
+from convserve.bench.workload import load_samples
+from convserve.errors import ConvserveError
+
+_REFERENCE_SECONDS = 1
+_PROBE = ClosedLoop(32)  # Gives the rate search somewhere to start.
+
+
+class Status(NamedTuple):
+    load: Load
+    seconds: float  # Negative during the warm-up.
+    images: int
+    errors: int
+
+
+class Bench:
+    """Tests one model on one server. With more than one process, guard your script's main code
+    with `if __name__ == "__main__"`, as for any use of multiprocessing.
+    """
+
+    def __init__(
+        self,
+        target: str | Endpoint = wire.DEFAULT_TARGET,
+        model: str | None = None,
+        *,
+        images: str | os.PathLike[str] | None = None,
+        images_per_call: int = 1,
+        duration: float = 10,
+        warmup: float = 1,
+        timeout: float = wire.DEFAULT_TIMEOUT,
+        processes: int = 1,
+        on_status: Callable[[Status], None] = lambda status: None,
+    ) -> None:
+        if not (
+            duration > 0 and timeout > 0 and warmup >= 0 and min(processes, images_per_call) > 0
+        ):
+            raise ValueError("The duration, timeout, processes and images per call must be over 0.")
+        self._target = str(target)
+        self._endpoint = (
+            ConvserveEndpoint(target, model, images_per_call > 1)
+            if isinstance(target, str)
+            else target
+        )
+        self._samples = load_samples(Path(images) if images else None)
+        self._images_per_call, self._processes = images_per_call, processes
+        self._duration, self._warmup, self._timeout = duration, warmup, timeout
+        self._on_status = on_status
+
+        count = len(self._samples)
+        groups = [
+            [(first + n) % count for n in range(images_per_call)]
+            for first in range(0, count, images_per_call)
+        ]
+        self._calls = [
+            (group, self._endpoint.encode([self._samples[n].data for n in group]))
+            for group in groups
+        ]
+        with ThreadPoolExecutor(1) as thread:  # The caller's own thread may be running a loop.
+            self._reference = thread.submit(asyncio.run, self._reference_answers()).result()
+
+    def run(self, load: Load) -> Report:
+        """Ctrl-C ends it early, with `interrupted` set in the report."""
+        tally = Tally(self._duration, answers=dict(self._reference))
+        with self._generators(load) as pipes:
+            origin = time.monotonic() + self._warmup
+            seconds, finished = self._duration, dict[Connection, Tally]()
+            for pipe in pipes:
+                pipe.send(origin)
+            try:
+                self._follow(pipes, finished, load, origin)
+            except KeyboardInterrupt:
+                seconds = min(max(time.monotonic() - origin, 0), math.nextafter(seconds, 0))
+                for pipe in pipes:
+                    with contextlib.suppress(OSError):  # It has finished already.
+                        pipe.send("stop")
+                self._follow(pipes, finished, load, origin)
+        tally.merge(finished.values())
+        return summarise(tally, load, self._samples, self._images_per_call, seconds)
+
+    def sweep(self, loads: Iterable[Load]) -> Iterator[Report]:
+        """Runs each load in turn, and stops after a run that was interrupted."""
+        for load in loads:
+            yield (report := self.run(load))
+            if report.interrupted:
+                return
+
+    def search(
+        self, target: Thresholds, arrivals: Literal["poisson", "constant"] = "poisson"
+    ) -> Iterator[Report]:
+        """Yields the runs of a search for the highest rate that meets `target`."""
+        yield (report := self.run(_PROBE))
+        capacity, trials = report.images_per_s / self._images_per_call, dict[float, bool]()
+        while not report.interrupted and (rate := next_rate(capacity, trials)):
+            yield (report := self.run(OpenLoop(rate, arrivals)))
+            trials[rate] = not target.failures(report)
+
+    async def _reference_answers(self) -> dict[int, Reply]:
+        """Answers with no load on the server, for as many images as a moment allows."""
+        answers: dict[int, Reply] = {}
+        deadline = time.monotonic() + _REFERENCE_SECONDS
+        async with self._endpoint.connect() as send:
+            for group, request in self._calls:
+                outcomes = await send(request, self._timeout)
+                if not isinstance(outcomes, Failure):
+                    pairs = zip(group, outcomes, strict=True)
+                    answers |= {n: reply for n, reply in pairs if isinstance(reply, Reply)}
+                elif outcomes.status in ("NOT_FOUND", "UNAVAILABLE", "UNIMPLEMENTED"):
+                    status = grpc.StatusCode[outcomes.status]
+                    raise wire.call_error(self._target, status, outcomes.message)
+                if time.monotonic() > deadline:
+                    break
+        return answers
+
+    @contextlib.contextmanager
+    def _generators(self, load: Load) -> Iterator[list[Connection]]:
+        """Yields a pipe to each, once all are connected."""
+        shares = min(
+            self._processes, load.concurrency if isinstance(load, ClosedLoop) else self._processes
+        )
+        spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
+        with contextlib.ExitStack() as stack:
+            pipes = []
+            for number in range(shares):
+                share = Share(
+                    endpoint=self._endpoint,
+                    calls=self._calls,
+                    load=load,
+                    number=number,
+                    shares=shares,
+                    warmup=self._warmup,
+                    duration=self._duration,
+                    timeout=self._timeout,
+                )
+                ours, theirs = spawn.Pipe()
+                pipes.append(stack.enter_context(ours))
+                if shares == 1:
+                    threading.Thread(
+                        target=generate, args=(share, theirs, False), daemon=True
+                    ).start()
+                else:
+                    process = spawn.Process(
+                        target=generate, args=(share, theirs, True), daemon=True
+                    )
+                    process.start()
+                    stack.callback(process.join)
+                    stack.callback(process.terminate)
+                    theirs.close()
+            try:
+                for pipe in pipes:
+                    pipe.recv()
+                yield pipes
+            except EOFError:
+                raise ConvserveError("One of the tester's processes died.") from None
+
+    def _follow(
+        self, pipes: list[Connection], finished: dict[Connection, Tally], load: Load, origin: float
+    ) -> None:
+        counts = {}
+        while running := [pipe for pipe in pipes if pipe not in finished]:
+            for pipe in wait(running):
+                assert isinstance(pipe, Connection)
+                if isinstance(message := pipe.recv(), Tally):
+                    finished[pipe] = message
+                    continue
+                counts[pipe] = message
+                images, errors = map(sum, zip(*counts.values(), strict=True))
+                self._on_status(Status(load, time.monotonic() - origin, images, errors))

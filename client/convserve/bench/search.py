@@ -1,0 +1,31 @@
+"""The steps of the search for the highest rate that meets a target."""
+
+from collections.abc import Iterable, Mapping
+
+from convserve.bench.plan import Thresholds
+from convserve.bench.report import Report
+
+_PRECISION = 1.05
+_LOWEST_SHARE = 1 / 40  # Of the capacity. A target that fails there is out of reach.
+_MAX_TRIALS = 12
+
+
+def next_rate(capacity: float, trials: Mapping[float, bool]) -> float | None:
+    """Takes whether each rate so far passed. Gives None when the search is over."""
+    passed = max((rate for rate, ok in trials.items() if ok), default=None)
+    failed = min((rate for rate, ok in trials.items() if not ok), default=None)
+    if passed and failed:
+        rate = (passed * failed) ** 0.5 if failed > passed * _PRECISION else 0
+    elif passed:
+        rate = passed * 1.5
+    else:
+        rate = failed / 2 if failed else capacity * 0.8
+    if rate <= capacity * _LOWEST_SHARE or len(trials) >= _MAX_TRIALS:
+        return None
+    return float(f"{rate:.3g}")
+
+
+def highest_passing(reports: Iterable[Report], target: Thresholds) -> Report | None:
+    """A search's result: the complete open-loop run with the highest rate that met the target."""
+    passing = (r for r in reports if r.rate and not r.interrupted and not target.failures(r))
+    return max(passing, key=lambda report: report.rate or 0, default=None)

@@ -1,0 +1,100 @@
+"""From a run's tally to its report."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from convserve.bench.endpoint import Reply
+from convserve.bench.plan import ClosedLoop, Load, OpenLoop
+from convserve.bench.report import PERCENTILES, Interval, Report
+from convserve.bench.tally import Slice, Tally
+from convserve.bench.workload import Sample
+
+_BUSY_CORES = 0.8  # A Python process can use little more than one core.
+_CALLS_FOR_P99 = 100
+
+
+def summarise(
+    tally: Tally, load: Load, samples: Sequence[Sample], images_per_call: int, seconds: float
+) -> Report:
+    """`seconds` is how long was measured, which is short of the duration after Ctrl-C."""
+    marks = [
+        _is_right(reply, label)
+        for number, reply in tally.answers.items()
+        if (label := samples[number].label) is not None
+    ]
+    arrived = sum(part.answers for part in tally.slices.values())
+    return Report(
+        load=str(load),
+        concurrency=load.concurrency if isinstance(load, ClosedLoop) else None,
+        rate=load.rate if isinstance(load, OpenLoop) else None,
+        images_per_call=images_per_call,
+        served=["{} v{}, {} on {}".format(*served) for served in sorted(tally.served)],
+        duration_s=round(seconds, 3),
+        interrupted=seconds < tally.duration,
+        images_per_s=round(arrived / seconds, 2) if seconds else 0,
+        images=tally.images,
+        latency_ms={
+            name: tally.latency.percentile_ms(percent)
+            for name, percent in PERCENTILES.items()
+            if tally.latency
+        },
+        errors=tally.errors.total(),
+        errors_by_status=dict(tally.errors),
+        error_examples=tally.examples,
+        top1=sum(marks) / len(marks) if marks else None,
+        distinct_images=len(tally.answers),
+        changed_answers=sorted(samples[number].name for number in tally.changed),
+        stages_ms=_stages(tally),
+        batch_sizes=dict(sorted(tally.batch_sizes.items())),
+        tester_cores=round(sum(tally.cores_used), 2),
+        warnings=list(_warnings(tally)),
+        timeline=list(_timeline(tally, seconds)),
+    )
+
+
+def _is_right(reply: Reply, label: str) -> bool:
+    """As in calibration, a label is a class's name, or its number where names are not numbers."""
+    return label == reply.label or (label == str(reply.best) and not reply.label.isdigit())
+
+
+def _stages(tally: Tally) -> dict[str, float]:
+    if not tally.images:
+        return {}
+    latency, tester, queue, decode, inference = (total / tally.images for total in tally.total_ms)
+    network = latency - tester - queue - decode - inference
+    stages = {
+        "tester": tester,
+        "network": network,
+        "queue": queue,
+        "decode": decode,
+        "inference": inference,
+    }
+    return {name: round(value, 3) for name, value in stages.items()}
+
+
+def _timeline(tally: Tally, seconds: float) -> Iterator[Interval]:
+    for number in range(math.ceil(seconds / tally.interval - 1e-9)):
+        start, part = number * tally.interval, tally.slices.get(number, Slice())
+        calls = part.timed_calls
+        yield Interval(
+            start_s=round(start, 3),
+            images_per_s=round(part.answers / min(tally.interval, seconds - start), 2),
+            errors=part.errors,
+            mean_latency_ms=round(part.total_latency / calls * 1e3, 3) if calls else None,
+            max_latency_ms=round(part.max_latency * 1e3, 3) if calls else None,
+        )
+
+
+def _warnings(tally: Tally) -> Iterator[str]:
+    cure = "Use more --processes, or another machine."
+    if (busiest := max(tally.cores_used, default=0)) > _BUSY_CORES:
+        yield f"The tester may be the limit: a process of it used {busiest:.0%} of a core. {cure}"
+    late = tally.lateness.percentile_ms(99)
+    if late > max(2, 0.2 * tally.latency.percentile_ms(99)):
+        yield f"The tester sent late, by {late:.1f} ms at p99, which counts as latency. {cure}"
+    if 0 < len(tally.latency) < _CALLS_FOR_P99:
+        yield f"{len(tally.latency)} calls are too few for a p99. Use a longer --duration."
+    for status, count in tally.warmup_errors.items():
+        yield f"{count} images failed with {status} in the warm-up, which is not counted."
+    if waits := tally.abandoned_waits:
+        yield f"{len(waits)} calls are left out as unanswered, the oldest after {max(waits):.2f} s."

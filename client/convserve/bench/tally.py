@@ -1,0 +1,152 @@
+"""Counting what happens in a run, in memory that does not grow with its length."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from hdrh.histogram import HdrHistogram
+
+from convserve.bench.endpoint import Failure, Reply
+
+_INTERVALS = 60
+_SHORTEST_INTERVAL = 0.25
+_TIE = 1e-3
+
+
+class Durations:
+    """An HDR histogram, exact to three digits from a microsecond up, which can be pickled."""
+
+    def __init__(self, encoded: bytes | None = None) -> None:
+        self._histogram = HdrHistogram(1, 10**12, 3)
+        if encoded:
+            self._histogram.decode_and_add(encoded)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Durations, (self._histogram.encode() if len(self) else None,)
+
+    def __len__(self) -> int:
+        return int(self._histogram.total_count)
+
+    def add(self, seconds: float) -> None:
+        self._histogram.record_value(max(0, round(seconds * 1e6)))
+
+    def update(self, other: Self) -> None:
+        if len(other):
+            self._histogram.add(other._histogram)
+
+    def percentile_ms(self, percent: float) -> float:
+        return float(self._histogram.get_value_at_percentile(percent)) / 1e3
+
+
+@dataclass
+class Slice:
+    answers: int = 0
+    errors: int = 0
+    timed_calls: int = 0
+    total_latency: float = 0
+    max_latency: float = 0
+
+
+@dataclass
+class Tally:
+    """Times are seconds from the end of the warm-up, so the warm-up's are negative."""
+
+    duration: float
+    latency: Durations = field(default_factory=Durations)
+    lateness: Durations = field(default_factory=Durations)  # From when a call was due to its send.
+    images: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    warmup_errors: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    answers: dict[int, Reply] = field(default_factory=dict)  # Each sample's first.
+    changed: set[int] = field(default_factory=set)
+    served: set[tuple[str, int, str, str]] = field(default_factory=set)
+    batch_sizes: Counter[int] = field(default_factory=Counter)
+    # Sums over the answers: latency, lateness, queue, decode, inference.
+    total_ms: list[float] = field(default_factory=lambda: [0.0] * 5)
+    slices: defaultdict[int, Slice] = field(default_factory=lambda: defaultdict(Slice))
+    cores_used: list[float] = field(default_factory=list)  # By each process.
+    abandoned_waits: list[float] = field(default_factory=list)  # Of calls cut short by Ctrl-C.
+
+    @property
+    def interval(self) -> float:
+        return max(self.duration / _INTERVALS, _SHORTEST_INTERVAL)
+
+    def record(
+        self,
+        samples: Sequence[int],
+        outcomes: Sequence[Reply | Failure] | Failure,
+        due: float,
+        sent: float,
+        done: float,
+    ) -> None:
+        replies = []
+        each = [outcomes] * len(samples) if isinstance(outcomes, Failure) else outcomes
+        for sample, outcome in zip(samples, each, strict=True):
+            if isinstance(outcome, Reply):
+                self.note_answer(sample, outcome)
+                replies.append(outcome)
+            else:
+                (self.errors if due >= 0 else self.warmup_errors)[outcome.status] += 1
+                self.examples.setdefault(outcome.status, outcome.message)
+        if 0 <= done < self.duration:
+            self.slices[int(done / self.interval)].answers += len(replies)
+        if due < 0:
+            return
+
+        part = self.slices[int(due / self.interval)]
+        part.errors += len(samples) - len(replies)
+        self.lateness.add(sent - due)
+        # Leaving out a call that timed out would hide a stall. Counting a quick refusal would
+        # flatter the server.
+        if replies or (isinstance(outcomes, Failure) and outcomes.status == "DEADLINE_EXCEEDED"):
+            self.latency.add(done - due)
+            part.timed_calls += 1
+            part.total_latency += done - due
+            part.max_latency = max(part.max_latency, done - due)
+        if replies:
+            self._note_stages(replies, (done - due) * 1e3, (sent - due) * 1e3)
+
+    def note_answer(self, sample: int, reply: Reply) -> None:
+        first = self.answers.setdefault(sample, reply)
+        if reply.best != first.best:
+            # Rounding differs with the batch size, and may swap two classes that are level.
+            level = abs(reply.probability - first.probability) < _TIE
+            if not (level and reply.probability < 0.5 + _TIE):
+                self.changed.add(sample)
+
+    def _note_stages(self, replies: list[Reply], latency_ms: float, lateness_ms: float) -> None:
+        self.images += len(replies)
+        for reply in replies:
+            if reply.served:
+                self.served.add(reply.served)
+                self.batch_sizes[reply.batch_size] += 1
+        # A call lasts as long as its slowest image.
+        slowest = max([reply.stages_ms for reply in replies], key=sum)
+        for n, value in enumerate((latency_ms, lateness_ms, *slowest)):
+            self.total_ms[n] += value * len(replies)
+
+    def merge(self, others: Iterable[Self]) -> None:
+        for other in others:
+            self.latency.update(other.latency)
+            self.lateness.update(other.lateness)
+            self.images += other.images
+            self.errors += other.errors
+            self.warmup_errors += other.warmup_errors
+            self.examples |= other.examples
+            for sample, reply in other.answers.items():
+                self.note_answer(sample, reply)
+            self.changed |= other.changed
+            self.served |= other.served
+            self.batch_sizes += other.batch_sizes
+            self.total_ms = [a + b for a, b in zip(self.total_ms, other.total_ms, strict=True)]
+            self.cores_used += other.cores_used
+            self.abandoned_waits += other.abandoned_waits
+            for number, theirs in other.slices.items():
+                ours = self.slices[number]
+                ours.answers += theirs.answers
+                ours.errors += theirs.errors
+                ours.timed_calls += theirs.timed_calls
+                ours.total_latency += theirs.total_latency
+                ours.max_latency = max(ours.max_latency, theirs.max_latency)

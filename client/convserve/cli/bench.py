@@ -1,0 +1,213 @@
+"""`convserve bench`"""
+
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from convserve.cli.terminal import printable
+from convserve.wire import DEFAULT_TARGET, DEFAULT_TIMEOUT
+from convserve_proto import MAX_IMAGES_PER_MESSAGE
+
+if TYPE_CHECKING:
+    from convserve.bench import Load, Report
+
+_DEFAULT_CONCURRENCY = 8
+_SECONDS = click.FloatRange(0, 1e6, min_open=True)
+_INTERRUPTED = 130
+
+
+def _sweep_of(each: click.IntRange | click.FloatRange) -> Callable[..., list[Any]]:
+    def parse(ctx: click.Context, param: click.Parameter, value: str | None) -> list[Any]:
+        if value and re.search(r",0\d", value):
+            raise click.BadParameter("Commas separate the steps of a sweep. Write 1000, not 1,000.")
+        return [each(part, param, ctx) for part in value.split(",")] if value else []
+
+    return parse
+
+
+def _latency_limits(
+    ctx: click.Context, param: click.Parameter, values: Sequence[str]
+) -> dict[str, float]:
+    limits = {}
+    for value in values:
+        name, _, limit = value.lower().partition("=")
+        try:
+            limits[name.strip()] = float(limit.strip().removesuffix("ms"))
+        except ValueError:
+            raise click.BadParameter(f"Write it like p99=100, in ms, not {value!r}.") from None
+    return limits
+
+
+@click.command()
+@click.option("--target", metavar="HOST:PORT", default=DEFAULT_TARGET, help="The server.")
+@click.option("--model", metavar="NAME", help="Needed only if the server has several.")
+@click.option(
+    "--images",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="What to send; by default one built-in photo. With a labels.txt, top-1 is checked.",
+)
+@click.option(
+    "--concurrency",
+    callback=_sweep_of(click.IntRange(1, 10_000)),
+    metavar="N[,N...]",
+    help=f"Closed loop: calls kept in flight; by default {_DEFAULT_CONCURRENCY}. A list sweeps.",
+)
+@click.option(
+    "--rate",
+    callback=_sweep_of(click.FloatRange(0, 1e6, min_open=True)),
+    metavar="PER_S[,...]",
+    help="Open loop: calls a second, answered or not. A list sweeps.",
+)
+@click.option("--find-rate", is_flag=True, help="Search for the highest rate within --max-latency.")
+@click.option(
+    "--arrivals",
+    type=click.Choice(["poisson", "constant"]),
+    default="poisson",
+    help="The spacing of an open loop's calls.",
+)
+@click.option(
+    "--images-per-call",
+    type=click.IntRange(1, MAX_IMAGES_PER_MESSAGE),
+    metavar="N",
+    default=1,
+    help="More than 1 uses ClassifyBatch.",
+)
+@click.option("--duration", type=_SECONDS, metavar="SECONDS", default=10.0, help="Of each run.")
+@click.option(
+    "--warmup",
+    type=click.FloatRange(0, 1e6),
+    metavar="SECONDS",
+    default=1.0,
+    help="Unmeasured load before each run.",
+)
+@click.option(
+    "--timeout", type=_SECONDS, metavar="SECONDS", default=DEFAULT_TIMEOUT, help="Of each call."
+)
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    default=1,
+    help="Share the sending, if one process is the limit.",
+)
+@click.option(
+    "--max-latency",
+    metavar="pNN=MS",
+    multiple=True,
+    callback=_latency_limits,
+    help="Fail above this, as in p99=100. May be repeated.",
+)
+@click.option(
+    "--min-throughput",
+    type=click.FloatRange(min=0),
+    metavar="PER_S",
+    default=0.0,
+    help="Fail below this many images a second.",
+)
+@click.option(
+    "--max-errors",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    default=0.0,
+    help="Fail if a larger share of images fails.",
+)
+@click.option(
+    "--min-top1",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Fail below this top-1 accuracy.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write a self-contained report with charts.",
+)
+def bench(
+    concurrency: list[int],
+    rate: list[float],
+    find_rate: bool,
+    arrivals: Literal["poisson", "constant"],
+    max_latency: dict[str, float],
+    min_throughput: float,
+    max_errors: float,
+    min_top1: float | None,
+    as_json: bool,
+    html: Path | None,
+    **settings: Any,
+) -> None:
+    """Measure a server's throughput and latency, and check its answers under load.
+
+    The exit code is 1 if a threshold is missed or an image's answer changes. Ctrl-C prints the
+    results so far.
+    """
+    from convserve.bench import (
+        Bench,
+        ClosedLoop,
+        OpenLoop,
+        Thresholds,
+        highest_passing,
+        html_report,
+    )
+    from convserve.cli.bench_display import print_table, status_line
+
+    if sum(map(bool, (concurrency, rate, find_rate))) > 1:
+        raise click.UsageError("Give only one of --concurrency, --rate and --find-rate.")
+    if find_rate and (not max_latency or min_throughput):
+        raise click.UsageError(
+            "--find-rate needs --max-latency, as in p99=100, and takes no --min-throughput."
+        )
+    if html and not os.access(html.parent, os.W_OK):
+        raise click.BadParameter(f"{html.parent} is not a writable folder.", param_hint="--html")
+
+    reports: list[Report] = []
+    interrupted = False
+    with status_line(settings["duration"]) as on_status:
+        try:
+            thresholds = Thresholds(
+                max_latency_ms=max_latency,
+                min_images_per_s=min_throughput,
+                max_error_share=max_errors,
+                min_top1=min_top1,
+            )
+            loads: list[Load] = [OpenLoop(per_s, arrivals) for per_s in rate]
+            loads = loads or [ClosedLoop(n) for n in concurrency or [_DEFAULT_CONCURRENCY]]
+            tester = Bench(**settings, on_status=on_status)
+        except ValueError as error:
+            raise click.UsageError(printable(str(error))) from error
+        try:
+            for report in tester.search(thresholds, arrivals) if find_rate else tester.sweep(loads):
+                reports.append(report)
+                interrupted = report.interrupted
+        except KeyboardInterrupt:  # Between two runs.
+            if not reports:
+                raise
+            interrupted = True
+
+    # A search misses its target on purpose. A wrong answer on the way is a failure all the same.
+    judged = [report for report in reports if not find_rate or report.changed_answers]
+    failures = [f"At {r.load}: {failure}" for r in judged for failure in thresholds.failures(r)]
+    headline, findings = reports[-1], []
+    if find_rate and (best := highest_passing(reports, thresholds)):
+        headline, findings = best, [f"The highest rate that met the target: {best.load}."]
+    elif find_rate:
+        failures.append(f"No rate met the target. {' '.join(thresholds.failures(headline))}")
+
+    if as_json:
+        runs = [dataclasses.asdict(report) for report in reports]
+        print(json.dumps({**dataclasses.asdict(headline), "failures": failures, "runs": runs}))
+    else:
+        print_table(reports, headline)
+    for line in findings + failures:
+        click.echo(printable(line), err=as_json or line in failures)
+    if html:
+        html.write_text(html_report(reports, findings + failures), "utf-8", "backslashreplace")
+    sys.exit(_INTERRUPTED if interrupted else 1 if failures else 0)
