@@ -5,11 +5,11 @@ import contextlib
 import logging
 import signal
 import socket
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import grpc
+import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -18,6 +18,7 @@ from convserve_proto import MAX_MESSAGE_BYTES, SERVICE_NAME
 from convserve_proto.v1.classifier_pb2_grpc import add_ClassifierServicer_to_server
 from convserve_server.admission import Admission
 from convserve_server.batcher import Batcher
+from convserve_server.decoder_pool import DecoderPool
 from convserve_server.errors import StartupError
 from convserve_server.grpc_api import Classifier
 from convserve_server.repository import DeviceChoice, PrecisionChoice, Repository, load_model
@@ -45,16 +46,14 @@ class Settings:
 
 def serve(settings: Settings) -> None:
     """Returns after SIGINT or SIGTERM. Raises StartupError or ModelError if it can't start."""
-    # Pillow's remarks on callers' images (odd metadata, great size) are not the operator's affair.
-    warnings.filterwarnings("ignore", module="PIL")
-    asyncio.run(_serve(settings))
+    uvloop.run(_serve(settings))
 
 
 async def _serve(settings: Settings) -> None:
     server = grpc.aio.server(options=_GRPC_OPTIONS)
     address = _listen(server, settings.host, settings.port)
     cores = usable_cores()
-    batcher = Batcher(workers=cores)
+    batcher, decoders = Batcher(workers=cores), DecoderPool(limit=cores)
     service = Service(batcher, Admission(settings.max_queue))
     add_ClassifierServicer_to_server(Classifier(service, cores), server)
     status = health.aio.HealthServicer()
@@ -69,7 +68,9 @@ async def _serve(settings: Settings) -> None:
 
     async def load_and_serve() -> None:
         models = [
-            await asyncio.to_thread(load_model, source, settings.device, settings.precision, cores)
+            await asyncio.to_thread(
+                load_model, source, settings.device, settings.precision, cores, decoders
+            )
             for source in await find_sources(settings.models)
         ]
         service.open(Repository(models))
@@ -90,6 +91,7 @@ async def _serve(settings: Settings) -> None:
         await status.enter_graceful_shutdown()
         await server.stop(_DRAIN_SECONDS)
         await asyncio.to_thread(batcher.close)
+        decoders.close()
 
 
 def _listen(server: grpc.aio.Server, host: str, port: int) -> str:

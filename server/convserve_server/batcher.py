@@ -14,6 +14,10 @@ from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 
+# Less work than this is not worth a further worker: each batch has a fixed cost, and workers on
+# tiny batches mostly fight over the GIL.
+_WORTHWHILE_SECONDS = 0.005
+
 
 @dataclass(eq=False)
 class Lane(Generic[Item]):
@@ -25,6 +29,16 @@ class Lane(Generic[Item]):
     max_batch: int
     waiting: deque[Item] = field(default_factory=deque, init=False)
     seconds_used: float = field(default=0, init=False)
+    running: int = field(default=0, init=False)
+    item_seconds: float = field(default=math.inf, init=False)
+
+    @property
+    def worthwhile_batch(self) -> int:
+        return min(self.max_batch, math.ceil(_WORTHWHILE_SECONDS / self.item_seconds))
+
+    @property
+    def wants_worker(self) -> bool:
+        return not self.running or len(self.waiting) >= self.worthwhile_batch
 
 
 class Batcher:
@@ -49,7 +63,7 @@ class Batcher:
                 lane.seconds_used = max(lane.seconds_used, self._level)  # Idling earns no credit.
                 self._backlog.append(lane)
             lane.waiting.extend(items)
-            self._changed.notify(len(items))
+            self._wake_a_worker()
 
     def close(self) -> None:
         """Returns when every submitted item has been run."""
@@ -62,24 +76,37 @@ class Batcher:
     def _work(self) -> None:
         while taken := self._take():
             lane, batch, alone = taken
-            started = time.perf_counter()
+            started, size = time.perf_counter(), len(batch)
             lane.run(batch, alone)
             del taken, batch  # An idle worker must not keep its last items in memory.
+            seconds = time.perf_counter() - started
             with self._changed:
                 self._running -= 1
-                lane.seconds_used += time.perf_counter() - started
+                lane.running -= 1
+                lane.seconds_used += seconds
+                # Slow to rise, since a batch that was merely preempted looks slow too.
+                lane.item_seconds = min(max(seconds, 1e-6) / size, 1.2 * lane.item_seconds)
 
     def _take(self) -> tuple[Lane[Any], list[Any], bool] | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._backlog or self._closed)
-            if not self._backlog:
-                return None
-            lane = min(self._backlog, key=lambda lane: lane.seconds_used)
+            while not (ready := [lane for lane in self._backlog if lane.wants_worker]):
+                if self._closed:
+                    return None
+                self._changed.wait()
+            lane = min(ready, key=lambda lane: lane.seconds_used)
             self._level = lane.seconds_used
             # An even share, or else one worker would still be on a batch while others ran dry.
-            size = min(lane.max_batch, math.ceil(len(lane.waiting) / len(self._workers)))
+            share = math.ceil(len(lane.waiting) / len(self._workers))
+            size = min(max(share, lane.worthwhile_batch), lane.max_batch, len(lane.waiting))
             batch = [lane.waiting.popleft() for _ in range(size)]
             if not lane.waiting:
                 self._backlog.remove(lane)
             self._running += 1
+            lane.running += 1
+            self._wake_a_worker()
             return lane, batch, self._running == 1 and not self._backlog
+
+    def _wake_a_worker(self) -> None:
+        """Just one, which wakes the next if it leaves work behind."""
+        if any(lane.wants_worker for lane in self._backlog):
+            self._changed.notify()

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from convserve_models.bundle import Bundle
-from convserve_models.errors import ImageError
-from convserve_models.imaging import ImageSource, Pixels, prepare
+from convserve_models.imaging import ImageSource
 from convserve_models.runtime import MAX_BATCH, Device, Logits
+from convserve_server.decoder_pool import DecoderPool
+from convserve_server.decoding import decode_batch
 from convserve_server.errors import InternalError, InvalidRequestError, RequestError
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,10 @@ _BATCH_SECONDS = 0.1
 # A session's thread count is fixed, and each session has its own copy of the weights. Past this
 # size the copy costs more than it gains, and the all-cores session takes every batch.
 _MAX_COPIED_BYTES = 256 * 2**20
+# A shorter run is over before other threads would have woken to share it.
+_MIN_SHARED_SECONDS = 0.001
+# Decoding holds the GIL for part of its time. Past this many images a second, that starts to tell.
+_MAX_THREADED_RATE = 700
 
 
 class Job(NamedTuple):
@@ -45,7 +50,14 @@ class Model:
     """Checked against its known answers, and warm, once constructed. Safe to share by threads."""
 
     def __init__(
-        self, name: str, version: int, bundle: Bundle, precision: str, device: Device, cores: int
+        self,
+        name: str,
+        version: int,
+        bundle: Bundle,
+        precision: str,
+        device: Device,
+        cores: int,
+        decoders: DecoderPool,
     ) -> None:
         self.name, self.version, self.precision, self.device = name, version, precision, device
         self.labels = bundle.manifest.labels
@@ -61,47 +73,41 @@ class Model:
         self._under_load.run(np.zeros((1, *self.preprocessing.shape), np.uint8))
         seconds = time.perf_counter() - started
         self.max_batch = max(1, min(MAX_BATCH, int(_BATCH_SECONDS / seconds)))
+        needs_helpers = cores > 1 and cores / seconds > _MAX_THREADED_RATE
+        self._decode_under_load = decoders.decode if needs_helpers else decode_batch
+        if seconds < _MIN_SHARED_SECONDS:
+            self._when_alone = self._under_load
 
     def classify(self, jobs: Sequence[Job], alone: bool) -> list[Outcome]:
         """One outcome for each job. It never raises, and a bad image fails alone."""
-        started = time.perf_counter()
-        prepared = [self._prepare(job.image) for job in jobs]
-        batch = [pixels for pixels in prepared if not isinstance(pixels, RequestError)]
-        decoded = time.perf_counter()
-        ranked = iter(self._infer(batch, max(job.top_k for job in jobs), alone))
-        decode_ms, inference_ms = (decoded - started) * 1e3, (time.perf_counter() - decoded) * 1e3
-
-        outcomes: list[Outcome] = []
-        for job, pixels in zip(jobs, prepared, strict=True):
-            row = pixels if isinstance(pixels, RequestError) else next(ranked)
-            if isinstance(row, RequestError):
-                outcomes.append(row)
-                continue
-            classes, probabilities = row[0][: job.top_k], row[1][: job.top_k]
-            times = (started - job.admitted_at) * 1e3, decode_ms, inference_ms
-            outcomes.append(Answer(self, classes, probabilities, len(batch), *times))
-        return outcomes
-
-    def _prepare(self, image: ImageSource) -> Pixels | RequestError:
         try:
-            return prepare(image, self.preprocessing)
-        except ImageError as error:
-            return InvalidRequestError(str(error))
-        except Exception:
-            log.exception("Preparing an image for %s failed.", self.name)
-            return InternalError()
-
-    def _infer(
-        self, batch: list[Pixels], top_k: int, alone: bool
-    ) -> Sequence[tuple[list[int], list[float]] | RequestError]:
-        if not batch:
-            return []
-        try:
-            logits = (self._when_alone if alone else self._under_load).run(np.stack(batch))
-            return list(zip(*rank(logits, top_k), strict=True))
+            return self._classify(jobs, alone)
         except Exception:
             log.exception("Running %s failed.", self.name)
-            return [InternalError() for _ in batch]
+            return [InternalError() for _ in jobs]
+
+    def _classify(self, jobs: Sequence[Job], alone: bool) -> list[Outcome]:
+        started = time.perf_counter()
+        lone = alone and len(jobs) == 1
+        decode = decode_batch if lone else self._decode_under_load
+        pixels, failures = decode([job.image for job in jobs], self.preprocessing)
+        outcomes: dict[int, Outcome] = {
+            number: InvalidRequestError(cause) if cause else InternalError()
+            for number, cause in failures.items()
+        }
+        if good := [number for number in range(len(jobs)) if number not in failures]:
+            decoded = time.perf_counter()
+            logits = (self._when_alone if alone else self._under_load).run(pixels)
+            ranked = rank(logits, max(job.top_k for job in jobs))
+            times = (decoded - started) * 1e3, (time.perf_counter() - decoded) * 1e3
+            for number, classes, probabilities in zip(good, *ranked, strict=True):
+                _, top_k, admitted_at = jobs[number]
+                best, queue_ms = (
+                    (classes[:top_k], probabilities[:top_k]),
+                    (started - admitted_at) * 1e3,
+                )
+                outcomes[number] = Answer(self, *best, len(good), queue_ms, *times)
+        return [outcomes[number] for number in range(len(jobs))]
 
 
 def rank(logits: Logits, top_k: int) -> tuple[list[list[int]], list[list[float]]]:

@@ -7,6 +7,7 @@ from typing import Literal
 from convserve_models.bundle import Bundle
 from convserve_models.errors import ModelError
 from convserve_models.runtime import Device, cuda_is_installed
+from convserve_server.decoder_pool import DecoderPool
 from convserve_server.errors import UnknownModelError
 from convserve_server.model import Model
 from convserve_server.sources import Source
@@ -37,12 +38,14 @@ class Repository:
         return model
 
 
-def load_model(source: Source, device: DeviceChoice, choice: PrecisionChoice, cores: int) -> Model:
+def load_model(
+    source: Source, device: DeviceChoice, choice: PrecisionChoice, cores: int, decoders: DecoderPool
+) -> Model:
     bundle = Bundle.open(source.folder)
 
     def load_on(device: Device) -> Model:
         precision = _precision(bundle, device) if choice == "fast" else "fp32"
-        model = Model(source.name, source.version, bundle, precision, device, cores)
+        model = Model(source.name, source.version, bundle, precision, device, cores, decoders)
         log.info(
             "Loaded %s version %d from %s: %s on %s.",
             *(source.name, source.version, source.folder, precision, device),

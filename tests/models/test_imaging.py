@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageOps
 from torchvision import transforms
 
 from convserve_models.errors import ImageError
-from convserve_models.imaging import RawImage, prepare
+from convserve_models.imaging import RawImage, assemble, prepare
 from convserve_models.presets import PRESETS
 from support import CAT, encode
 
@@ -163,3 +164,21 @@ def test_a_corrupted_file_gives_pixels_or_an_image_error(format, changes):
         data[position % len(data)] = value
     with contextlib.suppress(ImageError):
         assert prepare(bytes(data), IMAGENET).shape == IMAGENET.shape
+
+
+@given(
+    st.lists(arrays(np.uint8, st.sampled_from([(28, 28, 1), (3, 70, 1), (70, 65, 1)])), max_size=6)
+)
+def test_a_digit_is_framed_the_same_in_any_company(pages):
+    recipe = PRESETS["digit"]
+    for page, frame in zip(pages, assemble(pages, recipe), strict=True):
+        assert np.array_equal(frame, assemble([page], recipe)[0])
+
+
+def test_a_digit_is_cropped_and_scaled_as_pillow_would():
+    ink = np.random.default_rng(0).integers(128, 256, (50, 30), np.uint8)
+    frame = prepare(encode(np.pad(ink, ((3, 9), (20, 5)))), PRESETS["digit"])[..., 0]
+    expected = np.asarray(Image.fromarray(ink).resize((12, 20), Image.Resampling.BILINEAR))
+    assert (
+        difference(frame, np.pad(expected * (255 / expected.max()), ((6, 6), (10, 10)))).max() <= 2
+    )

@@ -1,16 +1,31 @@
-"""From a picture as a user sends it to the uint8 pixels that a network takes."""
+"""From pictures as users send them to the uint8 pixels that a network takes."""
 
-from convserve_models.imaging.digit import digit_view, frame_digit
+from collections.abc import Sequence
+
+import numpy as np
+
+from convserve_models.imaging.digit import frame_digits, render_page
 from convserve_models.imaging.picture import ImageSource, Pixels, RawImage, open_picture
 from convserve_models.imaging.view import render, view_of
 from convserve_models.manifest import Preprocessing
 
-__all__ = ["ImageSource", "Pixels", "RawImage", "prepare"]
+__all__ = ["ImageSource", "Pixels", "RawImage", "assemble", "decode", "prepare"]
+
+
+def decode(source: ImageSource, recipe: Preprocessing) -> Pixels:
+    """The step that one image can fail, with ImageError. Its heavy parts release the GIL."""
+    picture = open_picture(source, recipe.channels)
+    if recipe.fit == "digit":
+        return render_page(picture)
+    return render(picture, view_of(*picture.upright_size, recipe))
+
+
+def assemble(decoded: Sequence[Pixels], recipe: Preprocessing) -> Pixels:
+    """The network's input, [images, *recipe.shape]. No image affects another."""
+    return frame_digits(decoded, recipe) if recipe.fit == "digit" else np.array(decoded)
 
 
 def prepare(source: ImageSource, recipe: Preprocessing) -> Pixels:
-    """Pixels of `recipe.shape`. Raises ImageError. The heavy steps release the GIL."""
-    picture = open_picture(source, recipe.channels)
-    if recipe.fit == "digit":
-        return frame_digit(render(picture, digit_view(*picture.upright_size)), recipe)
-    return render(picture, view_of(*picture.upright_size, recipe))
+    """Both steps, for one image."""
+    pixels: Pixels = assemble([decode(source, recipe)], recipe)[0]
+    return pixels

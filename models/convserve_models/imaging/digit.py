@@ -2,16 +2,23 @@
 
 MNIST's digits are light on black, scaled to fit a 20-pixel box, and centred by mass. Training
 goes through this code too, so a change here calls for new LeNet-5 weights.
+
+Digits are so small that calling numpy costs more than its work, so each step takes a whole stack
+of pictures of one size, as [pictures, rows, columns].
 """
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve_models.imaging.picture import Pixels
-from convserve_models.imaging.view import View, resample, whole_view
+from convserve_models.imaging.picture import Picture, Pixels
+from convserve_models.imaging.view import render, whole_view
 from convserve_models.manifest import Preprocessing
 
-Plane = NDArray[np.float32]
+Array = NDArray[Any]
 
 _WORKING_SIDE = 512  # Larger pictures are first scaled down to this.
 _BOX_SHARE = 20 / 32  # Of the frame's side.
@@ -20,81 +27,120 @@ _SPECK_SHARE = 0.04  # A separate mark with less of the ink than this is dirt.
 _PHOTO_SIDE = 64  # Smaller images have too little paper to model its lighting.
 
 
-def digit_view(width: int, height: int) -> View:
-    return _fitted(width, height, min(_WORKING_SIDE, max(width, height)), "bilinear")
+def render_page(picture: Picture) -> Pixels:
+    """The whole picture, upright, and small enough to search for the digit."""
+    width, height = picture.upright_size
+    scale = min(1, _WORKING_SIDE / max(width, height))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    return render(picture, whole_view(width, height, *size, "bilinear"))
 
 
-def frame_digit(pixels: Pixels, recipe: Preprocessing) -> Pixels:
-    frame = np.zeros(recipe.shape, np.uint8)
-    ink = _ink(pixels[..., 0].astype(np.float32))
-    if (peak := ink.max()) < 1:
-        return frame
-    solid = ink > _INK_THRESHOLD * peak
-    ink = ink[_extent(solid.sum(axis=1)), _extent(solid.sum(axis=0))]
+def frame_digits(pages: Sequence[Pixels], recipe: Preprocessing) -> Pixels:
+    frames = np.empty((len(pages), *recipe.shape), np.uint8)
+    by_shape = defaultdict(list)
+    for number, page in enumerate(pages):
+        by_shape[page.shape].append(number)
+    for numbers in by_shape.values():
+        grey = np.array([pages[number] for number in numbers], np.float32)[..., 0]
+        frames[numbers, ..., 0] = _frame(grey, recipe.height, recipe.width)
+    return frames
 
-    box = round(min(recipe.height, recipe.width) * _BOX_SHARE)
-    view = _fitted(ink.shape[1], ink.shape[0], box, recipe.interpolation)
-    small = resample(_full_contrast(ink)[..., np.newaxis], view)
+
+def _frame(grey: Array, height: int, width: int) -> Array:
+    ink = _ink(grey)
+    solid = (ink > _INK_THRESHOLD * _peaks(ink)).astype(np.float32)
+    (top, rows), (left, columns) = _extent(_row_sums(solid)), _extent(_column_sums(solid))
+    box = round(min(height, width) * _BOX_SHARE)
+    scale = box / np.maximum(rows, columns)
+    down, new_rows = _resampler(top, rows, scale, ink.shape[1], box)
+    across, new_columns = _resampler(left, columns, scale, ink.shape[2], box)
+    digits = down @ ink @ across.mT
     # Scaling down fades a thin pen's strokes, so the contrast is restored afterwards.
-    digit = _full_contrast(small[..., 0].astype(np.float32))
+    digits *= 255 / np.maximum(_peaks(digits), 1)
 
-    top = _centred(digit.sum(axis=1), recipe.height)
-    left = _centred(digit.sum(axis=0), recipe.width)
-    frame[top : top + digit.shape[0], left : left + digit.shape[1], 0] = digit
-    return frame
-
-
-def _fitted(width: int, height: int, longer_side: int, interpolation: str) -> View:
-    scale = longer_side / max(width, height)
-    new_width, new_height = max(1, round(width * scale)), max(1, round(height * scale))
-    return whole_view(width, height, new_width, new_height, interpolation)
+    frames = np.zeros((len(grey), height + box, width + box), np.uint8)
+    boxes = np.lib.stride_tricks.sliding_window_view(frames, (box, box), (1, 2), writeable=True)
+    tops = _centred(_row_sums(digits), new_rows, height)
+    lefts = _centred(_column_sums(digits), new_columns, width)
+    boxes[np.arange(len(grey)), tops, lefts] = digits + 0.5
+    return frames[:, :height, :width]
 
 
-def _ink(grey: Plane) -> Plane:
+def _peaks(stack: Array) -> Array:
+    return np.asarray(stack.max(axis=(1, 2), keepdims=True))
+
+
+def _row_sums(stack: Array) -> Array:
+    return stack @ np.ones(stack.shape[2], np.float32)  # Several times quicker than sum().
+
+
+def _column_sums(stack: Array) -> Array:
+    return np.ones(stack.shape[1], np.float32) @ stack
+
+
+def _ink(grey: Array) -> Array:
     """How far each pixel stands out from the paper, whichever of the two is the lighter."""
-    border = np.sort(np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]]))
-    middle = len(border) // 2
-    contrast = grey - (border[middle - 1] + border[middle]) / 2
-    if min(grey.shape) >= _PHOTO_SIDE:
-        contrast -= _shading(contrast)
-    ink: Plane = np.maximum(contrast if contrast.max() >= -contrast.min() else -contrast, 0)
-    return ink
+    border = np.sort(np.concatenate([grey[:, 0], grey[:, -1], grey[..., 0], grey[..., -1]], axis=1))
+    middle = border.shape[1] // 2
+    contrast = grey - ((border[:, middle - 1] + border[:, middle]) / 2).reshape(-1, 1, 1)
+    if min(grey.shape[1:]) >= _PHOTO_SIDE:
+        contrast -= [_shading(page) for page in contrast]
+    contrast *= np.copysign(1, _peaks(contrast) - _peaks(-contrast))
+    return np.asarray(np.maximum(contrast, 0))
 
 
-def _shading(contrast: Plane) -> Plane:
-    """Uneven light on the paper: a quadratic surface, fitted with the ink left out."""
-    height, width = contrast.shape
+def _shading(page: Array) -> Array:
+    """Uneven light on one page: a quadratic surface, fitted with the ink left out."""
+    height, width = page.shape
     rows = np.vander(np.linspace(-1, 1, height), 3)
     columns = np.vander(np.linspace(-1, 1, width), 3)
     down, across = height // 32, width // 32
     terms = np.kron(rows[::down], columns[::across])
-    samples = contrast[::down, ::across].ravel()
-    weights = np.zeros(9)
+    samples = page[::down, ::across].ravel()
+    weights: Array = np.zeros(9)
     for _ in range(5):
         misfit = np.abs(samples - terms @ weights)
         paper = misfit <= 3 * np.quantile(misfit, 0.4)
         weights = np.linalg.lstsq(terms[paper], samples[paper])[0]
-    surface: Plane = (rows @ weights.reshape(3, 3) @ columns.T).astype(np.float32)
-    return surface
+    return rows @ weights.reshape(3, 3) @ columns.T
 
 
-def _extent(profile: NDArray[np.int64]) -> slice:
-    """The stretch of one axis that holds the ink, without the specks on either side."""
-    inked = np.flatnonzero(profile)
-    if inked[-1] - inked[0] >= len(inked):
-        marks = np.split(inked, np.flatnonzero(np.diff(inked) > 1) + 1)
-        masses = [profile[mark].sum() for mark in marks]
-        least = min(_SPECK_SHARE * sum(masses), max(masses))
-        inked = np.concatenate([m for m, mass in zip(marks, masses, strict=True) if mass >= least])
-    return slice(inked[0], inked[-1] + 1)
+def _extent(profiles: Array) -> tuple[Array, Array]:
+    """The start and length, along one axis, of the ink without the specks on either side."""
+    blank, running = profiles == 0, profiles.cumsum(axis=1)
+    total = running[:, -1:]
+    # A mark is the ink between two blank lines, so its mass is the running sum's rise between them.
+    before = np.maximum.accumulate(running * blank, axis=1)
+    after = np.minimum.accumulate(np.where(blank, running, total)[:, ::-1], axis=1)[:, ::-1]
+    masses = after - before
+    kept = masses >= np.minimum(_SPECK_SHARE * total, masses.max(axis=1, keepdims=True))
+    start = kept.argmax(axis=1)
+    return start, profiles.shape[1] - kept[:, ::-1].argmax(axis=1) - start
 
 
-def _full_contrast(ink: Plane) -> Pixels:
-    scaled: Pixels = (ink * (255 / max(ink.max(), 1)) + 0.5).astype(np.uint8)
-    return scaled
+def _resampler(
+    start: Array, length: Array, scale: Array, side: int, box: int
+) -> tuple[Array, Array]:
+    """Matrices [pictures, box, side] that crop one axis and scale it, and the scaled lengths.
+
+    The filter is the antialiased bilinear one. Rows past the scaled length are zero.
+    """
+    size = np.maximum(np.rint(length * scale), 1).astype(np.intp)
+    first, count, outputs = np.array([start, length, size], np.float32).reshape(3, -1, 1, 1)
+    targets = np.arange(box, dtype=np.float32)[:, np.newaxis] + 0.5
+    sources = np.arange(side, dtype=np.float32) + 0.5 - first
+    step = count / outputs
+    reach = np.maximum(step, 1)
+    sources = np.where((sources > 0) & (sources < count), sources, np.inf)
+    weights = np.maximum(reach - np.abs(sources - targets * step), 0)
+    weights *= (targets < outputs) / np.maximum(_row_sums(weights), 1e-6)[..., np.newaxis]
+    return weights, size
 
 
-def _centred(profile: NDArray[np.uint64], side: int) -> int:
-    """The offset that puts the profile's centre of mass in the middle of the frame."""
-    centre = float(profile @ np.arange(len(profile))) / max(int(profile.sum()), 1)
-    return min(max(round((side - 1) / 2 - centre), 0), side - len(profile))
+def _centred(profiles: Array, lengths: Array, side: int) -> Array:
+    """The offsets that put each profile's centre of mass in the middle of the frame."""
+    moments = (profiles * np.arange(profiles.shape[1])).sum(axis=1)
+    centres = moments / np.maximum(profiles.sum(axis=1), 1)
+    # The nudge settles a symmetric digit, which is half-way between two offsets, on one of them.
+    offsets = np.rint((side - 1) / 2 + 1e-3 - centres).astype(np.intp)
+    return np.asarray(np.minimum(np.maximum(offsets, 0), side - lengths))

@@ -44,6 +44,7 @@ class Orientation(NamedTuple):
     flip: bool = False
 
 
+_UPRIGHT = Orientation()
 _EXIF_ORIENTATIONS = {
     2: Orientation(mirror=True),
     3: Orientation(mirror=True, flip=True),
@@ -72,7 +73,7 @@ class Picture(NamedTuple):
 
 def open_picture(source: ImageSource, channels: int) -> Picture:
     if isinstance(source, RawImage):
-        return _decoded(_raw_pixels(source, channels), Orientation())
+        return _decoded(_raw_pixels(source, channels), _UPRIGHT)
     if not source:
         raise ImageError("The image is empty (0 bytes).")
     with _explained(source):
@@ -146,9 +147,10 @@ def _visible_pixels(image: Image.Image, channels: int) -> Pixels:
 
 
 def _orientation(image: Image.Image) -> Orientation:
-    with contextlib.suppress(Exception):  # Broken metadata is no reason to refuse good pixels.
-        return _EXIF_ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]]
-    return Orientation()
+    if image.info:  # Looking costs a tenth of a small image's decoding.
+        with contextlib.suppress(Exception):  # Broken metadata is no reason to refuse good pixels.
+            return _EXIF_ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]]
+    return _UPRIGHT
 
 
 @contextlib.contextmanager

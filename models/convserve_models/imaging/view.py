@@ -67,6 +67,8 @@ def view_of(width: int, height: int, recipe: Preprocessing) -> View:
 def render(picture: Picture, view: View) -> Pixels:
     """Resamples a view of the upright picture. Only the small result is turned."""
     turn, (width, height) = picture.orientation, picture.upright_size
+    if not any(turn) and view.across == (0, width, width) and view.down == (0, height, height):
+        return picture.decode(1)[0]
     across = view.across.reversed_in(width) if turn.mirror else view.across
     down = view.down.reversed_in(height) if turn.flip else view.down
     if turn.transpose:
@@ -86,8 +88,6 @@ def render(picture: Picture, view: View) -> Pixels:
 def resample(pixels: Pixels, view: View) -> Pixels:
     height, width, channels = pixels.shape
     across, down, interpolation = view
-    if across == (0, width, width) and down == (0, height, height):
-        return pixels
     source = ImageData(width, height, _PIXEL_TYPES[channels], pixels.tobytes())
     target = ImageData(across.size, down.size, _PIXEL_TYPES[channels])
     options = ResizeOptions(

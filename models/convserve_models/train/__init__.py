@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convserve_models.checkpoint import write_checkpoint
-from convserve_models.imaging import RawImage, prepare
+from convserve_models.imaging import assemble
 from convserve_models.presets import PRESETS
 from convserve_models.progress import Progress
 from convserve_models.train.augment import distorted, with_serifs
@@ -20,6 +20,7 @@ from convserve_models.train.mnist import read_mnist
 from convserve_models.zoo.lenet import LeNet5
 
 _PRESET = "digit"
+_RECIPE = PRESETS[_PRESET]
 _BATCH = 128
 _SERIF_SHARE = 0.3
 
@@ -36,7 +37,7 @@ def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progre
         with_serifs(digit, chance) if label == 1 and chance.random() < _SERIF_SHARE else digit
         for digit, label in zip(digits, train_labels, strict=True)
     ]
-    images, labels = _framed(varied, progress), torch.tensor(train_labels, dtype=torch.int64)
+    images, labels = _framed(varied), torch.tensor(train_labels, dtype=torch.int64)
 
     torch.manual_seed(seed)
     network = LeNet5()
@@ -53,18 +54,18 @@ def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progre
 
     write_checkpoint(out, network.state_dict(), _PRESET)
     with torch.inference_mode():
-        answers = network(_normalised(_framed(list(test_digits), progress))).argmax(dim=1)
+        answers = network(_normalised(_framed(list(test_digits)))).argmax(dim=1)
     return float((answers.numpy() == test_labels).mean())
 
 
-def _framed(digits: Sequence[NDArray[np.uint8]], progress: Progress) -> Tensor:
+def _framed(digits: Sequence[NDArray[np.uint8]]) -> Tensor:
     """Digits framed by the code that serving uses, from 0 to 1."""
     framed = [
-        prepare(RawImage(len(digit), digit.shape[1], 1, digit.tobytes()), PRESETS[_PRESET])
-        for digit in progress.track(digits, "Framing the digits")
+        assemble([digit[..., np.newaxis] for digit in digits[first : first + _BATCH]], _RECIPE)
+        for first in range(0, len(digits), _BATCH)
     ]
-    return (torch.from_numpy(np.stack(framed)).permute(0, 3, 1, 2) / 255).contiguous()
+    return (torch.from_numpy(np.concatenate(framed)).permute(0, 3, 1, 2) / 255).contiguous()
 
 
 def _normalised(images: Tensor) -> Tensor:
-    return (images - PRESETS[_PRESET].mean[0]) / PRESETS[_PRESET].std[0]
+    return (images - _RECIPE.mean[0]) / _RECIPE.std[0]

@@ -1,0 +1,116 @@
+"""Helper processes that decode, for models so quick that threads would queue for the GIL.
+
+Run as a module, this is one such helper. It ends when the server closes its socket or dies.
+"""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from convserve_models.imaging import ImageSource
+from convserve_models.manifest import Preprocessing
+from convserve_server.decoding import Decoded, Failures, decode_batch
+
+_Request = tuple[list[ImageSource], Preprocessing]
+
+
+class DecoderPool:
+    """Starts helpers only as load calls for them, and replaces any that die."""
+
+    def __init__(self, limit: int) -> None:
+        self._vacancies = threading.Semaphore(limit)
+        self._idle: list[_Helper] = []
+
+    def decode(self, images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
+        """Never waits for a helper: if none is free, the calling thread does the work."""
+        try:
+            helper = self._idle.pop()
+        except IndexError:
+            if self._vacancies.acquire(blocking=False):
+                threading.Thread(target=lambda: self._idle.append(_Helper()), daemon=True).start()
+            return decode_batch(images, recipe)
+        if helper.has_died():
+            self._dismiss(helper)
+            return self.decode(images, recipe)
+        try:
+            decoded = helper.decode(images, recipe)
+        except Exception:
+            # Not tried again here: one of the images may be what killed it.
+            self._dismiss(helper)
+            raise
+        self._idle.append(helper)
+        return decoded
+
+    def close(self) -> None:
+        while self._idle:
+            self._dismiss(self._idle.pop())
+
+    def _dismiss(self, helper: "_Helper") -> None:
+        helper.close()
+        self._vacancies.release()
+
+
+class _Helper:
+    """Ready once constructed."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, so that Ctrl-C leaves it to help with the last calls.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=theirs.fileno(),
+                start_new_session=True,
+            )
+        _receive(self._socket)
+
+    def has_died(self) -> bool:
+        return self._process.poll() is not None
+
+    def decode(self, images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
+        _send(self._socket, msgspec.msgpack.encode((images, recipe)))
+        reply = _receive(self._socket)
+        failures, pixels = msgspec.msgpack.decode(reply, type=tuple[Failures, memoryview])
+        return Decoded(np.frombuffer(pixels, np.uint8).reshape(-1, *recipe.shape), failures)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._process.kill()
+        self._process.wait()
+
+
+def _send(connection: socket.socket, message: bytes) -> None:
+    connection.sendall(len(message).to_bytes(8) + message)
+
+
+def _receive(connection: socket.socket) -> bytes:
+    return _exactly(connection, int.from_bytes(_exactly(connection, 8)))
+
+
+def _exactly(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:  # One call does it, without the GIL, unless a signal interrupts.
+        if not (part := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise ConnectionError("A decoder's socket was closed.")
+        data += part
+    return data
+
+
+def _help(connection: socket.socket) -> None:
+    _send(connection, b"")
+    while True:
+        pixels, failures = decode_batch(
+            *msgspec.msgpack.decode(_receive(connection), type=_Request)
+        )
+        _send(connection, msgspec.msgpack.encode((failures, pixels.tobytes())))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        _help(socket.socket(fileno=sys.stdin.fileno()))

@@ -1,0 +1,36 @@
+"""Decoding a batch, in the calling thread or in a helper process."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convserve_models.errors import ImageError
+from convserve_models.imaging import ImageSource, Pixels, assemble, decode
+from convserve_models.manifest import Preprocessing
+
+log = logging.getLogger(__name__)
+
+# Pillow's remarks on callers' images (odd metadata, great size) are not the operator's affair.
+warnings.filterwarnings("ignore", module="PIL")
+
+# By place in the batch: what is wrong with the image, or None if the fault is the server's.
+Failures = dict[int, str | None]
+
+
+class Decoded(NamedTuple):
+    pixels: Pixels  # A row for each image that did not fail.
+    failures: Failures
+
+
+def decode_batch(images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
+    decoded, failures = [], Failures()
+    for number, image in enumerate(images):
+        try:
+            decoded.append(decode(image, recipe))
+        except ImageError as error:
+            failures[number] = str(error)
+        except Exception:
+            log.exception("Decoding an image failed.")
+            failures[number] = None
+    return Decoded(assemble(decoded, recipe), failures)

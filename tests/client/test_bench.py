@@ -1,0 +1,220 @@
+import asyncio
+import contextlib
+import json
+import signal
+import subprocess
+import threading
+import time
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convserve import ModelNotFoundError
+from convserve.bench import Bench, ClosedLoop, OpenLoop, Thresholds, html_report
+from convserve.bench.endpoint import Failure, Reply
+from convserve.bench.search import next_rate
+from convserve.bench.tally import Tally
+from support import CONVSERVE, assert_refused, convserve, shade
+
+
+@pytest.fixture
+def images(tmp_path):
+    """Ten shades, two of them mislabelled."""
+    (folder := tmp_path / "images").mkdir()
+    for n in range(10):
+        (folder / f"{n}.png").write_bytes(shade(n))
+    (folder / "labels.txt").write_text("0\nshade 1\n2\n3\n4\n5\n6\n7\n0\n0\n")
+    return folder
+
+
+@pytest.fixture
+def options(server, images):
+    return [
+        "bench",
+        "--target",
+        server.target,
+        "--model",
+        "shades",
+        "--images",
+        str(images),
+        "--warmup",
+        "0.1",
+    ]
+
+
+def test_a_server_frozen_for_a_second_shows_in_p99(server):
+    def freeze():
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(1)
+        server.process.send_signal(signal.SIGCONT)
+
+    bench = Bench(server.target, "shades", duration=10, warmup=0)
+    (timer := threading.Timer(4, freeze)).start()
+    report = bench.run(OpenLoop(100))
+    timer.join()
+    assert report.latency_ms["p99"] >= 800
+    assert report.errors == 0
+    assert min(part.images_per_s for part in report.timeline) == 0
+
+
+@pytest.mark.parametrize(("processes", "images_per_call"), [(1, 1), (2, 3)])
+def test_every_scheduled_call_is_counted_once_and_the_warm_up_is_not(
+    server, images, processes, images_per_call
+):
+    bench = Bench(
+        server.target,
+        "shades",
+        images=images,
+        images_per_call=images_per_call,
+        duration=0.99,
+        warmup=0.49,
+        processes=processes,
+    )
+    report = bench.run(OpenLoop(40, "constant"))
+    assert report.images == sum(report.batch_sizes.values()) == 40 * images_per_call
+    assert (report.top1, report.distinct_images, report.changed_answers) == (0.8, 10, [])
+    assert report.served == ["shades v1, fp32 on cpu"]
+    assert min(report.stages_ms.values()) > 0
+
+
+def test_the_wrong_model_stops_it_before_any_load(server):
+    with pytest.raises(ModelNotFoundError):
+        Bench(server.target, "other")
+
+
+class Scripted:
+    """An endpoint whose answer is a function of how many calls it has had."""
+
+    def __init__(self, answer):
+        self.answer, self.calls = answer, 0
+
+    def encode(self, images):
+        return b""
+
+    @contextlib.asynccontextmanager
+    async def connect(self):
+        async def send(request, timeout):
+            self.calls += 1
+            await asyncio.sleep(0)
+            return self.answer(self.calls)
+
+        yield send
+
+
+def test_an_answer_that_changes_under_load_fails():
+    report = Bench(Scripted(lambda n: [Reply(int(n > 1), 0.9)]), duration=0.1, warmup=0).run(
+        ClosedLoop(2)
+    )
+    assert Thresholds().failures(report) == ["The answer changed under load for cat.jpg."]
+
+
+def test_a_slow_tester_says_so_and_its_delay_counts_as_latency():
+    hog = Scripted(lambda n: time.sleep(0.02) or [Reply(0, 1)])
+    report = Bench(hog, duration=0.3, warmup=0).run(OpenLoop(200, "constant"))
+    assert report.latency_ms["max"] > 500
+    assert any("The tester sent late" in warning for warning in report.warnings)
+
+
+def test_timeouts_count_in_latency_refusals_do_not_and_ties_are_no_change():
+    tally = Tally(duration=10)
+    tally.record([0], Failure("RESOURCE_EXHAUSTED", "busy"), 1, 1, 1.001)
+    tally.record([0], Failure("DEADLINE_EXCEEDED", "late"), 1, 1, 6)
+    tally.record([0], Failure("INTERNAL", "early"), -1, -1, -0.5)
+    assert tally.latency.percentile_ms(1) == pytest.approx(5000, rel=1e-3)
+    assert (tally.errors.total(), dict(tally.warmup_errors)) == (2, {"INTERNAL": 1})
+    for best in (1, 2):
+        tally.record([0, 1], [Reply(best, 0.4), Reply(best, 1.0)], 2, 2, 3)
+    assert tally.changed == {1}
+
+
+@given(st.floats(10, 1e4), st.floats(0.06, 4))
+def test_the_search_closes_in_on_the_highest_passing_rate(capacity, share):
+    limit, trials = capacity * share, {}
+    while rate := next_rate(capacity, trials):
+        trials[rate] = rate <= limit
+    assert limit / 1.05 <= max(rate for rate, passed in trials.items() if passed) <= limit
+
+
+def test_a_sweep_in_json_with_errors_and_a_page(options, images, tmp_path):
+    (images / "0.png").write_bytes(b"<script>")
+    process = convserve(
+        *options, "--concurrency", "1,4", "--duration", 0.5, "--json", "--html", tmp_path / "r.html"
+    )
+    result = json.loads(process.stdout)
+    assert [run["concurrency"] for run in result["runs"]] == [1, 4]
+    assert result["errors"] == result["errors_by_status"]["INVALID_ARGUMENT"] > 0
+    assert result["images_per_s"] > 0
+    assert (
+        0
+        < result["latency_ms"]["p50"]
+        <= result["latency_ms"]["p99"]
+        <= result["latency_ms"]["max"]
+    )
+    assert_refused(process, "of images failed")
+    page = (tmp_path / "r.html").read_text()
+    assert page.count("<svg") == 6
+    assert "&lt;script&gt;" in page
+    assert not any(outside in page for outside in ("<script", "src=", "href=", "url("))
+
+
+def test_a_page_for_a_run_with_no_answers():
+    report = Bench(Scripted(lambda n: Failure("INTERNAL", "broken")), duration=0.1, warmup=0).run(
+        ClosedLoop(1)
+    )
+    assert Thresholds(max_error_share=1).failures(report) == ["No image was answered."]
+    assert "failed with INTERNAL" in html_report([report])
+
+
+@pytest.mark.parametrize(
+    ("threshold", "failure"),
+    [
+        (("--min-top1", 0.8, "--max-latency", "p99=60000"), None),
+        (("--min-top1", 0.9), "Top-1 is 80.00%"),
+        (("--max-latency", "p50=0.001"), "The p50 latency"),
+        (("--min-throughput", 1e9), "images/s is under"),
+    ],
+)
+def test_thresholds_set_the_exit_code(options, threshold, failure):
+    process = convserve(*options, "--duration", 0.3, *threshold)
+    assert "Images/s" in process.stdout
+    assert process.returncode == (1 if failure else 0)
+    assert (failure or "") in process.stderr
+
+
+def test_a_search_reports_its_rate_or_fails(options):
+    search = [*options, "--find-rate", "--duration", 0.3, "--json", "--max-latency"]
+    result = json.loads(convserve(*search, "p50=100").stdout)
+    assert result["rate"] == max(
+        r["rate"] for r in result["runs"][1:] if r["latency_ms"]["p50"] <= 100 and not r["errors"]
+    )
+    assert_refused(convserve(*search, "p50=0.001"), "No rate met the target")
+
+
+def test_ctrl_c_prints_the_results_so_far(options):
+    command = [*CONVSERVE, *options, "--duration", "60", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        tester = psutil.Process(process.pid)
+        while sum(tester.cpu_times()[:2]) < 1.5:  # Well past starting up.
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        result = json.load(process.stdout)
+    assert (process.returncode, result["interrupted"]) == (130, True)
+    assert result["images"] > 0
+    assert result["duration_s"] < 60
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (("--rate", 5, "--concurrency", 2), "only one"),
+        (("--rate", "1,000"), "Write 1000"),
+        (("--max-latency", "p98=5"), "p99"),
+        (("--max-latency", "100"), "like p99=100"),
+        (("--find-rate",), "--max-latency"),
+        (("--html", "missing/r.html"), "not a writable folder"),
+    ],
+)
+def test_mistaken_options(options, mistake, message):
+    assert_refused(convserve(*options, *mistake), message)

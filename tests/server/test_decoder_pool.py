@@ -1,0 +1,52 @@
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from convserve_models.imaging import RawImage
+from convserve_server import decoder_pool
+from convserve_server.decoding import decode_batch
+from support import SHADE_RECIPE, shade
+
+IMAGES = [shade(1), b"bad", RawImage(1, 1, 3, b"abc"), shade(2)]
+
+
+def helpers():
+    children = [c for c in psutil.Process().children() if c.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in children if decoder_pool.__name__ in child.cmdline()]
+
+
+@pytest.fixture
+def by_a_helper(monkeypatch):
+    """Decodes until a helper, and not the calling thread, has done it."""
+    pool = decoder_pool.DecoderPool(limit=1)
+    monkeypatch.setattr(decoder_pool, "decode_batch", lambda *_: None)
+
+    def decode(images):
+        deadline = time.monotonic() + 60
+        while (decoded := pool.decode(images, SHADE_RECIPE)) is None:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        return decoded
+
+    yield decode
+    pool.close()
+    assert not helpers()
+
+
+@pytest.mark.parametrize("images", [IMAGES, [b"bad"]], ids=["mixed", "all bad"])
+def test_a_helper_gives_what_a_thread_gives(by_a_helper, images):
+    theirs, ours = by_a_helper(images), decode_batch(images, SHADE_RECIPE)
+    assert theirs.failures == ours.failures
+    assert theirs.pixels.tobytes() == ours.pixels.tobytes()
+
+
+def test_a_dead_helper_is_replaced(by_a_helper):
+    before = by_a_helper(IMAGES)
+    (first,) = helpers()
+    first.kill()
+    while helpers():
+        time.sleep(0.01)
+    assert np.array_equal(by_a_helper(IMAGES).pixels, before.pixels)
+    assert len(helpers()) == 1
