@@ -14,14 +14,15 @@ from typing import NamedTuple
 import floor
 import inputs
 import servers
-from convserve import Client, UnavailableError
+from convserve import Client
 from convserve.bench import Bench, ClosedLoop, Thresholds
 from convserve.bench.workload import load_samples
 from convserve_models.bundle import read_manifest
 from convserve_models.cores import usable_cores
-from endpoints import MosecEndpoint, TritonEndpoint
+from mosec_endpoint import MosecEndpoint
 from results import Results, plot, tables
 from servers import PeerSettings
+from triton_endpoint import TritonEndpoint
 
 CORES = usable_cores()
 ENDPOINTS = {"mosec": MosecEndpoint, "triton": TritonEndpoint}
@@ -56,7 +57,11 @@ class Comparison:
 
     def __init__(self, work: Work, options: argparse.Namespace) -> None:
         self.work, self.options = work, options
-        self.bundle = inputs.bundle(work.model, options.data, options.work)
+        self.bundle = (
+            inputs.random_bundle(work.model, options.work, options.data / "photos")
+            if work.model == "alexnet"
+            else inputs.bundle(work.model)
+        )
         self.images = inputs.images(work.images, options.data, options.work)
         self.notes: dict[str, str] = {}
 
@@ -104,11 +109,7 @@ class Comparison:
             server = within.enter_context(
                 servers.peer(name, self.options.peer_python, graph, settings)
             )
-            while server.process.poll() is None and time.perf_counter() < server.started + 120:
-                with contextlib.suppress(UnavailableError):
-                    return self._bench(ENDPOINTS[name](server.port), seconds)
-                time.sleep(0.2)
-            raise RuntimeError(f"{name} did not start.")
+            return server.when_ready(self._bench, ENDPOINTS[name](server.port), seconds)
 
         def trial(settings: PeerSettings) -> float:
             with contextlib.ExitStack() as brief:
@@ -117,7 +118,9 @@ class Comparison:
         candidates = [PeerSettings(CORES, 1, batch) for batch in self.work.batches]
         candidates.append(PeerSettings(1, CORES, self.work.batches[-1]))
         best = max(candidates, key=trial)
-        self.notes[f"{name} {precision}"] = ", ".join(f"{k} {v}" for k, v in best._asdict().items())
+        self.notes[f"{name} {precision}"] = ", ".join(
+            f"{k} {v}" for k, v in best._asdict().items() if k != "provider"
+        )
         return functools.partial(self._rate, start(stack, best, self.options.seconds))
 
     def _bench(self, target: str | MosecEndpoint | TritonEndpoint, seconds: float) -> Bench:

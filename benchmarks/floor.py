@@ -30,7 +30,7 @@ def _loop(
     folder: Path, precision: str, images: Path, batch: int, seconds: float, start: Barrier
 ) -> float:
     bundle = Bundle.open(folder)
-    session, recipe = bundle.session(precision, "cpu", threads=1), bundle.manifest.preprocessing
+    session, recipe = bundle.session(precision, threads=1), bundle.manifest.preprocessing
     files = itertools.cycle(sample.data for sample in load_samples(images))
 
     def step() -> None:

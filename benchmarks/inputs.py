@@ -1,7 +1,9 @@
 """The bundles and images that the comparison needs, made once in its work folder."""
 
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -14,36 +16,35 @@ from convserve_proto.datasets import find_images
 from convserve_server.zoo_cache import cache_folder
 
 
-def bundle(model: str, data: Path, work: Path) -> Path:
-    """What `convserve serve MODEL` serves, but for AlexNet, which is timed on random weights."""
-    folder = work / model if model == "alexnet" else cache_folder(ZOO[model])
-    if not is_bundle(folder):
-        options = _random_alexnet(data, work) if model == "alexnet" else []
-        subprocess.run(
-            [sys.executable, "-m", "convserve", "export", model, "--out", folder, *options],
-            check=True,
-        )
+def bundle(model: str) -> Path:
+    """What `convserve serve MODEL` serves."""
+    if not is_bundle(folder := cache_folder(ZOO[model])):
+        _export(model, folder)
     return folder
 
 
-def _random_alexnet(data: Path, work: Path) -> list[str | Path]:
-    import torch
+def random_bundle(model: str, work: Path, photos: Path | None = None) -> Path:
+    """For timing alone. With photos, it has an int8 variant, which no gate has judged."""
+    if not is_bundle(folder := work / f"random-{model}{'-int8' if photos else ''}"):
+        import torch
 
-    from convserve_models.zoo.alexnet import AlexNet
+        from convserve_models.zoo.weights import build_network
 
-    torch.manual_seed(0)
-    torch.save(AlexNet().state_dict(), weights := work / "random-alexnet.pt")
-    (unlabelled := work / "unlabelled").mkdir(exist_ok=True)
-    for photo in find_images(data / "photos")[:130]:
-        (unlabelled / photo.name).write_bytes(photo.read_bytes())
-    return [
-        "--weights",
-        weights,
-        "--preprocess=imagenet",
-        "--calibrate",
-        unlabelled,
-        "--min-agreement=0",
-    ]
+        torch.manual_seed(0)
+        with tempfile.TemporaryDirectory() as scratch:
+            torch.save(
+                build_network(ZOO[model], 1000).state_dict(), weights := f"{scratch}/random.pt"
+            )
+            for photo in find_images(photos)[:130] if photos else []:
+                shutil.copy(photo, scratch)  # Without their labels.
+            int8 = [f"--calibrate={scratch}", "--min-agreement=0"] if photos else []
+            _export(model, folder, f"--weights={weights}", "--preprocess=imagenet", *int8)
+    return folder
+
+
+def _export(model: str, folder: Path, *options: str) -> None:
+    command = [sys.executable, "-m", "convserve", "export", model, f"--out={folder}", *options]
+    subprocess.run(command, check=True)
 
 
 def images(kind: str, data: Path, work: Path) -> Path:

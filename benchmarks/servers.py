@@ -8,14 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import psutil
 
 from convserve import Client, UnavailableError
 
+P, T = ParamSpec("P"), TypeVar("T")
 PEERS = Path(__file__).with_name("peers")
 
 
@@ -28,6 +29,16 @@ class Server(NamedTuple):
     def target(self) -> str:
         return f"127.0.0.1:{self.port}"
 
+    def when_ready(self, call: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
+        """Makes the call again and again while the server is starting."""
+        while True:
+            try:
+                return call(*args, **options)
+            except UnavailableError:
+                if self.process.poll() is not None or time.perf_counter() > self.started + 600:
+                    raise
+                time.sleep(0.05)
+
     def megabytes(self) -> float:
         return self.process.memory_info().rss / 1e6
 
@@ -36,6 +47,7 @@ class PeerSettings(NamedTuple):
     workers: int
     threads: int
     batch: int
+    provider: str = "CPUExecutionProvider"
 
 
 def _free_port() -> int:
@@ -69,13 +81,7 @@ def convserve(model: str | Path, precision: str, device: str = "cpu") -> Iterato
     options = [f"--precision={precision}", f"--device={device}", f"--port={port}"]
     with _running([sys.executable, "-m", "convserve", "serve", model, *options], port) as server:
         with Client(server.target) as client:
-            while True:
-                try:
-                    client.wait_ready(timeout=1)
-                    break
-                except UnavailableError:
-                    if server.process.poll() is not None:
-                        raise
+            server.when_ready(client.list_models)
         yield server
 
 

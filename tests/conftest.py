@@ -8,10 +8,17 @@ from convserve import Client
 from convserve_models.errors import ModelError
 from convserve_models.zoo import zoo_model
 from convserve_models.zoo.weights import fetch_published
-from support import ROOT, convserve, export_network, serving, shade_network
+from support import ROOT, convserve, export_network, has_cuda_provider, serving, shade_network
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        has_cuda_provider() and Path("/dev/nvidiactl").exists()
+    ):
+        pytest.skip("needs an NVIDIA GPU and the cuda extra")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from convserve_models import runtime
 from convserve_models.export import export_bundle
 from convserve_models.export.source import Classifier
 from convserve_models.manifest import Preprocessing, Source
@@ -66,13 +67,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None):
-    """`convserve serve` on a free loopback port, once it is ready."""
+def serving(*arguments, env=None, prelude=""):
+    """`convserve serve` on a free loopback port, once it is ready. `prelude` runs in it first."""
+    command = [sys.executable, "-c", f"{prelude}\nimport convserve.cli; convserve.cli.main()"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*CONVSERVE, "serve", *map(str, arguments)],
+            [*command, "serve", *map(str, arguments)],
             stderr=log,
-            env=os.environ | {"CONVSERVE_PORT": "0"} | (env or {}),
+            env=os.environ | {"CONVSERVE_PORT": "0", "CONVSERVE_DEVICE": "cpu"} | (env or {}),
         )
         server = Server(process, Path(log.name))
         try:
@@ -86,7 +88,7 @@ def serving(*arguments, env=None):
         finally:
             process.terminate()
             process.wait(60)
-        assert "Traceback" not in server.log
+        assert prelude or "Traceback" not in server.log
 
 
 def encode(image, format="PNG", **options):
@@ -121,3 +123,7 @@ def export_network(network, out, *, classes=SHADES, recipe=SHADE_RECIPE, name="s
 
 def top1(results):
     return [result.predictions[0].index for result in results]
+
+
+def has_cuda_provider():
+    return "CUDAExecutionProvider" in runtime.onnxruntime.get_available_providers()

@@ -23,9 +23,12 @@ class Pipeline:
         self._recipe = json.loads(graph.with_name("manifest.json").read_text())["preprocessing"]
         mean, std = (np.float32(self._recipe[key])[:, None, None] for key in ("mean", "std"))
         self._gain, self._offset = 1 / (255 * std), -mean / std
+        if SETTINGS["provider"] == "CUDAExecutionProvider":
+            onnxruntime.preload_dlls()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = SETTINGS["threads"]
-        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(graph, options, [SETTINGS["provider"]])
+        assert self._session.get_providers()[0] == SETTINGS["provider"]
 
     def __call__(self, files: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
         """Classes and probabilities, five for each file."""

@@ -1,6 +1,7 @@
 """Opening a bundle, and checking that it is whole and gives its known answers here."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,8 +10,9 @@ import msgspec
 import numpy as np
 
 from convserve_models.errors import ModelError
+from convserve_models.imaging import Pixels
 from convserve_models.manifest import FORMAT_VERSION, Manifest
-from convserve_models.runtime import Device, Logits, Session, logit_distance
+from convserve_models.runtime import Logits, Session, logit_distance
 
 MANIFEST_FILE = "manifest.json"
 
@@ -51,6 +53,8 @@ def read_manifest(folder: Path) -> Manifest:
 class Bundle:
     folder: Path
     manifest: Manifest
+    known_pixels: Pixels
+    known_logits: dict[str, Logits]  # By precision.
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -61,27 +65,33 @@ class Bundle:
                 raise DamagedBundleError(folder, f"{name} is missing")
             if sha256_of(folder / name) != expected:
                 raise DamagedBundleError(folder, f"{name} does not match its checksum")
-        return cls(folder, manifest)
-
-    def session(self, precision: str, device: Device, threads: int) -> Session:
-        """A session from pixels to logits, which has just given the bundle's known answers."""
-        manifest, variant = self.manifest, self.manifest.variants[precision]
-        pixels = np.load(self.folder / manifest.known_pixels)
-        known: Logits = np.load(self.folder / variant.known_logits)
-        if known.shape[1] != len(manifest.labels):
-            cause = f"it has {len(manifest.labels)} labels for {known.shape[1]} classes"
-            raise DamagedBundleError(self.folder, cause)
+        pixels = np.load(folder / manifest.known_pixels)
+        logits = {name: np.load(folder / v.known_logits) for name, v in manifest.variants.items()}
+        if (classes := logits["fp32"].shape[1]) != len(manifest.labels):
+            cause = f"it has {len(manifest.labels)} labels for {classes} classes"
+            raise DamagedBundleError(folder, cause)
         if pixels.shape[1:] != manifest.preprocessing.shape:
-            raise DamagedBundleError(self.folder, "its preprocessing does not fit its network")
+            raise DamagedBundleError(folder, "its preprocessing does not fit its network")
+        return cls(folder, manifest, pixels, logits)
 
-        graph = (self.folder / variant.pixels_graph).read_bytes()
-        session = Session(graph, self.folder / variant.weights, device, threads)
-        distance = logit_distance(session.run_each(pixels), known)
-        if not distance <= variant.tolerance:
+    def pixels_graph(self, precision: str) -> bytes:
+        return (self.folder / self.manifest.variants[precision].pixels_graph).read_bytes()
+
+    def weights(self, precision: str) -> Path:
+        return self.folder / self.manifest.variants[precision].weights
+
+    def session(self, precision: str, threads: int) -> Session:
+        """A CPU session from pixels to logits, which has just given the known answers."""
+        session = Session(self.pixels_graph(precision), self.weights(precision), threads)
+        self.check_answers(precision, "cpu", session.run_each)
+        return session
+
+    def check_answers(self, precision: str, device: str, run: Callable[[Pixels], Logits]) -> None:
+        distance = logit_distance(run(self.known_pixels), self.known_logits[precision])
+        if not distance <= (tolerance := self.manifest.variants[precision].tolerance):
             cure = "Export it again here" if precision == "fp32" else "Use --precision fp32"
             raise ModelError(
                 f"The {precision} network in {self.folder} gives wrong answers on this {device}: "
-                f"they are {distance:.2g} from the known ones, and {variant.tolerance:.2g} is "
-                f"allowed. {cure}."
+                f"they are {distance:.2g} from the known ones, and {tolerance:.2g} is allowed. "
+                f"{cure}."
             )
-        return session

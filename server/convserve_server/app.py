@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import grpc
 import uvloop
@@ -19,9 +20,10 @@ from convserve_proto.v1.classifier_pb2_grpc import add_ClassifierServicer_to_ser
 from convserve_server.admission import Admission
 from convserve_server.batcher import Batcher
 from convserve_server.decoder_pool import DecoderPool
-from convserve_server.errors import StartupError
+from convserve_server.devices import Engines
+from convserve_server.errors import ServeError
 from convserve_server.grpc_api import Classifier
-from convserve_server.repository import DeviceChoice, PrecisionChoice, Repository, load_model
+from convserve_server.repository import Repository, load_model
 from convserve_server.service import Service
 from convserve_server.sources import find_sources
 
@@ -39,13 +41,13 @@ class Settings:
     models: Sequence[str]
     host: str
     port: int
-    device: DeviceChoice
-    precision: PrecisionChoice
+    device: str  # auto, cpu, cuda or cuda:N.
+    precision: Literal["fp32", "fast"]
     max_queue: int
 
 
 def serve(settings: Settings) -> None:
-    """Returns after SIGINT or SIGTERM. Raises StartupError or ModelError if it can't start."""
+    """Returns after SIGINT or SIGTERM. Raises ServeError or ModelError if it fails."""
     uvloop.run(_serve(settings))
 
 
@@ -67,16 +69,13 @@ async def _serve(settings: Settings) -> None:
             await status.set(name, value)
 
     async def load_and_serve() -> None:
-        models = [
-            await asyncio.to_thread(
-                load_model, source, settings.device, settings.precision, cores, decoders
-            )
-            for source in await find_sources(settings.models)
-        ]
+        engines = Engines(settings.device, settings.precision == "fast", cores, decoders)
+        sources = await find_sources(settings.models)
+        models = [await asyncio.to_thread(load_model, source, engines) for source in sources]
         service.open(Repository(models))
         await set_health(health_pb2.HealthCheckResponse.SERVING)
         log.info("Ready on %s (cores: %d).", address, cores)
-        await asyncio.Event().wait()
+        raise ServeError(f"{await service.failure()} Restart the server.")
 
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     await server.start()
@@ -102,6 +101,6 @@ def _listen(server: grpc.aio.Server, host: str, port: int) -> str:
         socket.create_server((host, port), family=family).close()  # gRPC would not say why.
         return f"{shown}:{server.add_insecure_port(f'{shown}:{port}')}"
     except (OSError, RuntimeError, TypeError) as error:
-        raise StartupError(
+        raise ServeError(
             f"Can't listen on {shown}:{port}: {error}. Choose another --port or --host."
         ) from error

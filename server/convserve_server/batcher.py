@@ -5,6 +5,7 @@ form only out of items that would have had to wait anyway.
 """
 
 import math
+import sys
 import threading
 import time
 from collections import deque
@@ -27,6 +28,7 @@ class Lane(Generic[Item]):
     # waiting, so that the call may use every core.
     run: Callable[[list[Item], bool], None]
     max_batch: int
+    max_workers: int = sys.maxsize
     waiting: deque[Item] = field(default_factory=deque, init=False)
     seconds_used: float = field(default=0, init=False)
     running: int = field(default=0, init=False)
@@ -38,7 +40,8 @@ class Lane(Generic[Item]):
 
     @property
     def wants_worker(self) -> bool:
-        return not self.running or len(self.waiting) >= self.worthwhile_batch
+        enough = not self.running or len(self.waiting) >= self.worthwhile_batch
+        return enough and self.running < self.max_workers
 
 
 class Batcher:
@@ -96,7 +99,7 @@ class Batcher:
             lane = min(ready, key=lambda lane: lane.seconds_used)
             self._level = lane.seconds_used
             # An even share, or else one worker would still be on a batch while others ran dry.
-            share = math.ceil(len(lane.waiting) / len(self._workers))
+            share = math.ceil(len(lane.waiting) / min(len(self._workers), lane.max_workers))
             size = min(max(share, lane.worthwhile_batch), lane.max_batch, len(lane.waiting))
             batch = [lane.waiting.popleft() for _ in range(size)]
             if not lane.waiting:

@@ -4,6 +4,7 @@ Run as a module, this is one such helper. It ends when the server closes its soc
 """
 
 import contextlib
+import logging
 import socket
 import subprocess
 import sys
@@ -16,6 +17,8 @@ import numpy as np
 from convserve_models.imaging import ImageSource
 from convserve_models.manifest import Preprocessing
 from convserve_server.decoding import Decoded, Failures, decode_batch
+
+log = logging.getLogger(__name__)
 
 _Request = tuple[list[ImageSource], Preprocessing]
 
@@ -35,31 +38,26 @@ class DecoderPool:
             if self._vacancies.acquire(blocking=False):
                 threading.Thread(target=lambda: self._idle.append(_Helper()), daemon=True).start()
             return decode_batch(images, recipe)
-        if helper.has_died():
-            self._dismiss(helper)
-            return self.decode(images, recipe)
         try:
-            decoded = helper.decode(images, recipe)
-        except Exception:
-            # Not tried again here: one of the images may be what killed it.
-            self._dismiss(helper)
-            raise
-        self._idle.append(helper)
-        return decoded
+            return helper.decode(images, recipe)
+        except ConnectionError:
+            log.warning("A decoding process died. Its images are being tried one at a time.")
+            return helper.restart_and_decode_singly(images, recipe)
+        finally:
+            self._idle.append(helper)
 
     def close(self) -> None:
         while self._idle:
-            self._dismiss(self._idle.pop())
-
-    def _dismiss(self, helper: "_Helper") -> None:
-        helper.close()
-        self._vacancies.release()
+            self._idle.pop().close()
 
 
 class _Helper:
     """Ready once constructed."""
 
     def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a session of its own, so that Ctrl-C leaves it to help with the last calls.
@@ -70,14 +68,32 @@ class _Helper:
             )
         _receive(self._socket)
 
-    def has_died(self) -> bool:
-        return self._process.poll() is not None
-
     def decode(self, images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
         _send(self._socket, msgspec.msgpack.encode((images, recipe)))
         reply = _receive(self._socket)
         failures, pixels = msgspec.msgpack.decode(reply, type=tuple[Failures, memoryview])
         return Decoded(np.frombuffer(pixels, np.uint8).reshape(-1, *recipe.shape), failures)
+
+    def restart_and_decode_singly(
+        self, images: Sequence[ImageSource], recipe: Preprocessing
+    ) -> Decoded:
+        """So that an image which crashes a decoder fails alone."""
+        rows, failures = [np.empty((0, *recipe.shape), np.uint8)], Failures()
+        self._restart()
+        for number, image in enumerate(images):
+            try:
+                pixels, failed = self.decode([image], recipe)
+            except ConnectionError:
+                failures[number] = None
+                self._restart()
+            else:
+                rows.append(pixels)
+                failures |= {number: cause for cause in failed.values()}
+        return Decoded(np.concatenate(rows), failures)
+
+    def _restart(self) -> None:
+        self.close()
+        self._start()
 
     def close(self) -> None:
         self._socket.close()

@@ -1,8 +1,8 @@
 """The server's failures, free of any transport. Their messages are safe to send to callers."""
 
 
-class StartupError(Exception):
-    """The server can't start as it was asked to."""
+class ServeError(Exception):
+    """The server can't start as it was asked to, or can't go on."""
 
 
 class RequestError(Exception):

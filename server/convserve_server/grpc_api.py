@@ -90,8 +90,8 @@ class Classifier(ClassifierServicer):
                 pb.ModelInfo(
                     name=model.name,
                     version=model.version,
-                    precision=model.precision,
-                    device=model.device,
+                    precision=model.engine.precision,
+                    device=model.engine.device,
                     classes=len(model.labels),
                     input_height=model.preprocessing.height,
                     input_width=model.preprocessing.width,
@@ -135,7 +135,7 @@ def _fill(message: pb.Classification, answer: Answer) -> pb.Classification:
     for index, probability in zip(answer.classes, answer.probabilities, strict=True):
         message.predictions.add(index=index, label=model.labels[index], probability=probability)
     message.model, message.version = model.name, model.version
-    message.precision, message.device = model.precision, model.device
+    message.precision, message.device = model.engine.precision, model.engine.device
     message.batch_size = answer.batch_size
     timing.queue_ms, timing.decode_ms = answer.queue_ms, answer.decode_ms
     timing.inference_ms = answer.inference_ms

@@ -46,18 +46,24 @@ class Service:
         self._batcher, self._admission = batcher, admission
         self._loop = asyncio.get_running_loop()
         self._repository: Repository | None = None
+        self._failures: asyncio.Queue[str] = asyncio.Queue()
         self._lanes: dict[Model, Lane[_Entry]] = {}
 
     def open(self, repository: Repository) -> None:
         self._repository = repository
         for model in repository.models:
-            self._lanes[model] = Lane(functools.partial(self._run, model), model.max_batch)
+            run = functools.partial(self._run, model)
+            self._lanes[model] = Lane(run, model.engine.max_batch, model.engine.max_workers)
 
     @property
     def repository(self) -> Repository:
         if self._repository is None:
             raise NotReadyError("The server is still loading its models. Try again shortly.")
         return self._repository
+
+    async def failure(self) -> str:
+        """Waits until a model's device has broken down, and says how."""
+        return await self._failures.get()
 
     async def submit(
         self, name: str, version: int, top_k: int, images: Sequence[ImageSource], wait: bool = False
@@ -88,6 +94,8 @@ class Service:
         wanted = [entry for entry in batch if not entry.request.reply.cancelled()]
         outcomes = model.classify([entry.job for entry in wanted], alone) if wanted else []
         self._loop.call_soon_threadsafe(self._finish, batch, wanted, outcomes)
+        if model.failure:
+            self._loop.call_soon_threadsafe(self._failures.put_nowait, model.failure)
 
     def _finish(self, batch: list[_Entry], wanted: list[_Entry], outcomes: list[Outcome]) -> None:
         self._admission.release(len(batch), sum(_size_of(entry.job.image) for entry in batch))

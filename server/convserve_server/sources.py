@@ -8,7 +8,7 @@ from typing import NamedTuple
 from convserve_models.bundle import is_bundle, read_manifest
 from convserve_models.manifest import NAME_PATTERN, NAME_RULE
 from convserve_models.zoo import ZOO
-from convserve_server.errors import StartupError
+from convserve_server.errors import ServeError
 from convserve_server.zoo_cache import cached_bundle
 
 
@@ -23,7 +23,7 @@ async def find_sources(arguments: Sequence[str]) -> list[Source]:
     on_disk = {argument: _bundles_in(Path(argument)) for argument in arguments}
     for argument, found in on_disk.items():
         if not found and argument not in ZOO:
-            raise StartupError(
+            raise ServeError(
                 f"{argument!r} is not a zoo model ({', '.join(ZOO)}), a bundle from `convserve "
                 "export`, or a folder of bundles laid out as NAME/VERSION/."
             )
@@ -32,10 +32,10 @@ async def find_sources(arguments: Sequence[str]) -> list[Source]:
     for argument, found in on_disk.items():
         for source in found or [Source(argument, 1, await cached_bundle(ZOO[argument]))]:
             if not re.match(NAME_PATTERN, source.name):
-                raise StartupError(f"Rename {source.folder.parent}: it names a model. {NAME_RULE}")
+                raise ServeError(f"Rename {source.folder.parent}: it names a model. {NAME_RULE}")
             other = sources.setdefault((source.name, source.version), source)
             if not other.folder.samefile(source.folder):
-                raise StartupError(
+                raise ServeError(
                     f"{other.folder} and {source.folder} are both version {source.version} of "
                     f"{source.name}. Export one with another --name, or lay them out as "
                     "NAME/VERSION/."
@@ -56,7 +56,7 @@ def _versions(model: Path) -> list[Source]:
     bundles = [path for path in _subfolders(model) if is_bundle(path)]
     for path in bundles:
         if not re.fullmatch("0*[1-9][0-9]{0,8}", path.name):
-            raise StartupError(
+            raise ServeError(
                 f"{path} is a bundle, but its name is not a version from 1 to 999999999. Serve it "
                 "by its own path, or lay the folder out as NAME/VERSION/."
             )

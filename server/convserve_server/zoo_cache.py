@@ -13,7 +13,7 @@ import platformdirs
 from convserve_models.bundle import is_bundle
 from convserve_models.manifest import FORMAT_VERSION
 from convserve_models.zoo import ZooModel
-from convserve_server.errors import StartupError
+from convserve_server.errors import ServeError
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ async def cached_bundle(model: ZooModel) -> Path:
     if is_bundle(folder):
         return folder
     if importlib.util.find_spec("torch") is None:
-        raise StartupError(
+        raise ServeError(
             f"{model.name} has to be exported once, which needs PyTorch. Install convserve with "
             "the `export` extra, or export it elsewhere and serve the bundle's folder."
         )
@@ -56,5 +56,5 @@ async def cached_bundle(model: ZooModel) -> Path:
         raise
     # The folder decides, not the exit code: another server may have got there first.
     if not is_bundle(folder):
-        raise StartupError(f"Exporting {model.name} failed (exit code {process.returncode}).")
+        raise ServeError(f"Exporting {model.name} failed (exit code {process.returncode}).")
     return folder

@@ -104,14 +104,14 @@ class Scripted:
 
 
 def test_an_answer_that_changes_under_load_fails():
-    report = Bench(Scripted(lambda n: [Reply(int(n > 1), 0.9)]), duration=0.1, warmup=0).run(
+    report = Bench(Scripted(lambda n: [Reply(int(n > 1))]), duration=0.1, warmup=0).run(
         ClosedLoop(2)
     )
     assert Thresholds().failures(report) == ["The answer changed under load for cat.jpg."]
 
 
 def test_a_slow_tester_says_so_and_its_delay_counts_as_latency():
-    hog = Scripted(lambda n: time.sleep(0.02) or [Reply(0, 1)])
+    hog = Scripted(lambda n: time.sleep(0.02) or [Reply(0)])
     report = Bench(hog, duration=0.3, warmup=0).run(OpenLoop(200, "constant"))
     assert report.latency_ms["max"] > 500
     assert any("The tester sent late" in warning for warning in report.warnings)
@@ -125,7 +125,7 @@ def test_timeouts_count_in_latency_refusals_do_not_and_ties_are_no_change():
     assert tally.latency.percentile_ms(1) == pytest.approx(5000, rel=1e-3)
     assert (tally.errors.total(), dict(tally.warmup_errors)) == (2, {"INTERNAL": 1})
     for best in (1, 2):
-        tally.record([0, 1], [Reply(best, 0.4), Reply(best, 1.0)], 2, 2, 3)
+        tally.record([0, 1], [Reply(best, rivals=(3 - best,)), Reply(best)], 2, 2, 3)
     assert tally.changed == {1}
 
 

@@ -53,7 +53,7 @@ def test_a_wrong_export_fails_and_leaves_nothing(tmp_path):
 def test_training_mode_is_left(tmp_path):
     network = shade_network().append(torch.nn.BatchNorm1d(64)).append(torch.nn.Dropout()).train()
     export_network(network, tmp_path)
-    session = Bundle.open(tmp_path).session("fp32", "cpu", 1)
+    session = Bundle.open(tmp_path).session("fp32", 1)
     pixels = np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)
     np.testing.assert_allclose(session.run(pixels), session.run_each(pixels), atol=1e-2)
 
@@ -93,7 +93,7 @@ def test_an_int8_variant_that_fails_is_not_written(tmp_path):
     progress = Recorded()
     assert not export_network(network, tmp_path / "out", calibrate=images, progress=progress)
     assert progress.text.count("fails: it agrees with FP32 on less than the required 95.0%") == 2
-    assert list(Bundle.open(tmp_path / "out").manifest.variants) == ["fp32"]
+    assert "int8" not in Bundle.open(tmp_path / "out").manifest.variants
     assert not list((tmp_path / "out").glob("*int8*"))
 
 
@@ -112,22 +112,34 @@ def test_an_int8_variant_that_fails_is_not_written(tmp_path):
 def test_damage_is_named(bundle, damage, message):
     damage(bundle)
     with pytest.raises(ModelError, match=message):
-        Bundle.open(bundle).session("fp32", "cpu", 1)
+        Bundle.open(bundle).session("fp32", 1)
 
 
 def test_known_answers_catch_what_checksums_cannot(bundle):
     np.save(file := bundle / "known.fp32.npy", np.load(file) + 0.1)
     edit_manifest(bundle, lambda m: m["sha256"].update({file.name: sha256_of(file)}))
     with pytest.raises(ModelError, match="wrong answers on this cpu"):
-        Bundle.open(bundle).session("fp32", "cpu", 1)
+        Bundle.open(bundle).session("fp32", 1)
 
 
 def test_overwriting_a_bundle_does_not_reach_a_loaded_session(bundle):
     session, pixels = (
-        Bundle.open(bundle).session("fp32", "cpu", 1),
+        Bundle.open(bundle).session("fp32", 1),
         np.load(bundle / "known.pixels.npy"),
     )
     before = session.run(pixels)
     with (bundle / "model.weights").open("r+b") as file:
         file.write(bytes((bundle / "model.weights").stat().st_size))
     assert np.array_equal(session.run(pixels), before)
+
+
+def test_fp16_shares_the_weights_and_is_left_out_where_it_would_overflow(bundle, tmp_path):
+    variants = Bundle.open(bundle).manifest.variants
+    assert variants["fp16"].weights == variants["fp32"].weights
+    onnx.checker.check_model(bundle / variants["fp16"].plain_graph, full_check=True)
+
+    network, progress = shade_network(), Recorded()
+    network[0].weight.data[1] = 30_000
+    export_network(network, tmp_path / "large", progress=progress)
+    assert "No fp16 variant: activations reach" in progress.text
+    assert list(Bundle.open(tmp_path / "large").manifest.variants) == ["fp32"]

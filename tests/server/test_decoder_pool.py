@@ -46,7 +46,7 @@ def test_a_dead_helper_is_replaced(by_a_helper):
     before = by_a_helper(IMAGES)
     (first,) = helpers()
     first.kill()
-    while helpers():
-        time.sleep(0.01)
-    assert np.array_equal(by_a_helper(IMAGES).pixels, before.pixels)
+    after = by_a_helper(IMAGES)
+    assert np.array_equal(after.pixels, before.pixels)
+    assert after.failures == before.failures
     assert len(helpers()) == 1

@@ -7,9 +7,8 @@ import sys
 import psutil
 import pytest
 
-from convserve import Client
-from convserve_models.runtime import cuda_is_installed
-from support import SEVEN, assert_refused, convserve, serving, shade, top1
+from convserve import Client, ConvserveError
+from support import SEVEN, assert_refused, convserve, has_cuda_provider, serving, shade, top1
 
 
 def test_it_listens_on_loopback_alone(server):
@@ -79,7 +78,7 @@ def test_refusals_at_start(shades_bundle, tmp_path):
     assert_refused(convserve("serve", twin, env=kubernetes), "enableServiceLinks")
 
 
-@pytest.mark.skipif(cuda_is_installed(), reason="needs the CPU build of onnxruntime")
+@pytest.mark.skipif(has_cuda_provider(), reason="needs the CPU build of onnxruntime")
 def test_cuda_never_falls_back_to_the_cpu(shades_bundle):
     process = convserve("serve", shades_bundle, "--device", "cuda", "--port", 0)
     assert_refused(process, "no CUDA provider", "`cuda` extra")
@@ -92,3 +91,26 @@ def test_sigterm_lets_a_call_finish(shades_bundle):
         server.process.terminate()
         assert top1(results) == [7] * 29
         assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["one failure", "broken device"])
+def test_a_failed_run_ends_the_server_only_if_known_answers_fail_too(shades_bundle, lasting):
+    sabotage = f"""
+from convserve_models.runtime import Session
+run, broken = Session.run, []
+def failing(self, batch):
+    if broken or (batch[..., 0] == 254).all():
+        broken.extend([True] * {lasting})
+        raise RuntimeError("secret detail")
+    return run(self, batch)
+Session.run = failing
+"""
+    with serving(shades_bundle, prelude=sabotage) as server, Client(server.target) as client:
+        with pytest.raises(ConvserveError, match="Its log has the cause") as failure:
+            client.classify(shade(63))
+        assert "secret" not in str(failure.value)
+        if lasting:
+            assert server.process.wait(30) == 1
+            assert "no longer works on cpu: secret detail" in server.log
+        else:
+            assert top1([client.classify(shade(1))]) == [1]

@@ -1,8 +1,9 @@
 """How the tester talks to a server. Another protocol needs only another Endpoint."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 import grpc
@@ -12,6 +13,7 @@ from convserve.errors import InvalidImageError
 from convserve_proto import MAX_MESSAGE_BYTES, SERVICE_NAME
 from convserve_proto.v1 import classifier_pb2 as pb
 
+_NEARLY = 0.8
 _STATUS_NAMES = {status.value[0]: status.name for status in grpc.StatusCode}
 
 
@@ -19,7 +21,7 @@ class Reply(NamedTuple):
     """An image's best class, and whatever else the protocol tells."""
 
     best: int
-    probability: float
+    rivals: tuple[int, ...] = ()  # The classes that are nearly as probable.
     label: str = ""
     served: tuple[str, int, str, str] | None = None  # Model, version, precision, device.
     batch_size: int = 0
@@ -50,9 +52,10 @@ class ConvserveEndpoint:
     target: str
     model: str | None
     batched: bool
+    pixels: int | None = None  # The side of square RGB pixels, if that is what images are.
 
     def encode(self, images: Sequence[bytes]) -> bytes:
-        query, messages = pb.Query(model=self.model), [pb.Image(encoded=data) for data in images]
+        query, messages = pb.Query(model=self.model), [self._message(data) for data in images]
         request = (
             pb.ClassifyBatchRequest(query=query, images=messages)
             if self.batched
@@ -64,6 +67,11 @@ class ConvserveEndpoint:
                 "Send fewer in each."
             )
         return request.SerializeToString()
+
+    def _message(self, data: bytes) -> pb.Image:
+        if side := self.pixels:
+            return pb.Image(pixels=pb.Pixels(height=side, width=side, channels=3, data=data))
+        return pb.Image(encoded=data)
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Send]:
@@ -90,11 +98,21 @@ class ConvserveEndpoint:
             yield send
 
 
+def reply_of(classes: Sequence[int], probabilities: Sequence[float]) -> Reply:
+    """For a protocol that tells no more than the ranked classes."""
+    return Reply(classes[0], _rivals(zip(classes, probabilities, strict=True)))
+
+
+def _rivals(ranked: Iterator[tuple[int, float]]) -> tuple[int, ...]:
+    _, best = next(ranked)
+    return tuple(index for index, _ in takewhile(lambda pair: pair[1] >= _NEARLY * best, ranked))
+
+
 def _reply(message: pb.Classification) -> Reply:
     best, timing = message.predictions[0], message.timing
     return Reply(
         best.index,
-        best.probability,
+        _rivals((p.index, p.probability) for p in message.predictions),
         best.label,
         (message.model, message.version, message.precision, message.device),
         message.batch_size,

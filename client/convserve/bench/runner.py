@@ -49,6 +49,7 @@ class Bench:
         *,
         images: str | os.PathLike[str] | None = None,
         images_per_call: int = 1,
+        pixels: int | None = None,
         duration: float = 10,
         warmup: float = 1,
         timeout: float = wire.DEFAULT_TIMEOUT,
@@ -61,11 +62,11 @@ class Bench:
             raise ValueError("The duration, timeout, processes and images per call must be over 0.")
         self._target = str(target)
         self._endpoint = (
-            ConvserveEndpoint(target, model, images_per_call > 1)
+            ConvserveEndpoint(target, model, images_per_call > 1, pixels)
             if isinstance(target, str)
             else target
         )
-        self._samples = load_samples(Path(images) if images else None)
+        self._samples = load_samples(Path(images) if images else None, pixels)
         self._images_per_call, self._processes = images_per_call, processes
         self._duration, self._warmup, self._timeout = duration, warmup, timeout
         self._on_status = on_status

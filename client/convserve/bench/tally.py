@@ -11,7 +11,6 @@ from convserve.bench.endpoint import Failure, Reply
 
 _INTERVALS = 60
 _SHORTEST_INTERVAL = 0.25
-_TIE = 1e-3
 
 
 class Durations:
@@ -110,11 +109,9 @@ class Tally:
 
     def note_answer(self, sample: int, reply: Reply) -> None:
         first = self.answers.setdefault(sample, reply)
-        if reply.best != first.best:
-            # Rounding differs with the batch size, and may swap two classes that are level.
-            level = abs(reply.probability - first.probability) < _TIE
-            if not (level and reply.probability < 0.5 + _TIE):
-                self.changed.add(sample)
+        # Rounding differs with the batch size, and may swap classes that are nearly level.
+        if reply.best != first.best and reply.best not in first.rivals:
+            self.changed.add(sample)
 
     def _note_stages(self, replies: list[Reply], latency_ms: float, lateness_ms: float) -> None:
         self.images += len(replies)

@@ -14,7 +14,7 @@ from convserve.cli.train import train
 from convserve.errors import ConvserveError
 from convserve_models.errors import ModelError
 from convserve_proto.datasets import DatasetError
-from convserve_server.errors import StartupError
+from convserve_server.errors import ServeError
 
 
 class _Commands(click.Group):
@@ -22,7 +22,7 @@ class _Commands(click.Group):
         """Shows what a user can mend as one message. Only a bug gets a traceback."""
         try:
             return super().invoke(ctx)
-        except (ConvserveError, DatasetError, ModelError, StartupError) as error:
+        except (ConvserveError, DatasetError, ModelError, ServeError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
             if error.errno == errno.EPIPE:  # As with `| head`; click ends quietly.

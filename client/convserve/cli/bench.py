@@ -80,6 +80,12 @@ def _latency_limits(
     default=1,
     help="More than 1 uses ClassifyBatch.",
 )
+@click.option(
+    "--pixels",
+    type=click.IntRange(1, 4096),
+    metavar="SIDE",
+    help="Send each image as square raw pixels, which need no decoding.",
+)
 @click.option("--duration", type=_SECONDS, metavar="SECONDS", default=10.0, help="Of each run.")
 @click.option(
     "--warmup",

@@ -78,7 +78,7 @@ def export(
     )
     if calibrate and not int8:
         raise click.ClickException(
-            "No int8 variant passed the gate, so the bundle holds FP32 alone. Try more images, "
+            "No int8 variant passed the gate, so the bundle has none. Try more images, "
             "like those that the network was trained on, or, without labels, a lower "
             "--min-agreement."
         )

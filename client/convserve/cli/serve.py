@@ -1,6 +1,7 @@
 """`convserve serve`"""
 
 import logging
+import re
 from typing import Any
 
 import click
@@ -19,6 +20,12 @@ class _Port(click.IntRange):
         return super().convert(value, param, ctx)
 
 
+def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
+    if not re.fullmatch("auto|cpu|cuda(:[0-9]{1,3})?", value):
+        raise click.BadParameter(f"Use auto, cpu, cuda, or cuda:N for one GPU, not {value!r}.")
+    return value
+
+
 @click.command(context_settings={"auto_envvar_prefix": "CONVSERVE"})
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--host", default=DEFAULT_HOST, help="The address to listen on; 0.0.0.0 for all.")
@@ -31,15 +38,16 @@ class _Port(click.IntRange):
 )
 @click.option(
     "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
+    metavar="auto|cpu|cuda[:N]",
+    callback=_device,
     default="auto",
-    help="auto takes CUDA where it works.",
+    help="auto takes CUDA where it works; cuda never falls back.",
 )
 @click.option(
     "--precision",
     type=click.Choice(["fp32", "fast"]),
     default="fp32",
-    help="fp32 gives PyTorch's answers. fast takes int8 where it passed its accuracy gate.",
+    help="fp32 gives PyTorch's answers. fast takes int8 on a CPU and fp16 on CUDA.",
 )
 @click.option(
     "--max-queue",

@@ -6,6 +6,7 @@ from pathlib import Path
 from convserve_models.errors import ModelError
 from convserve_models.export.destination import staged
 from convserve_models.export.draft import TOLERANCES, Draft
+from convserve_models.export.fp16 import add_fp16
 from convserve_models.export.graph import to_onnx
 from convserve_models.export.int8 import Int8Recipe, add_calibrated, add_from_recipe
 from convserve_models.export.parity import BATCH_SIZES, check_against_pytorch
@@ -26,7 +27,7 @@ def export_bundle(
     min_agreement: float | None = None,
     replace: bool = False,
 ) -> Int8Recipe | None:
-    """Returns the recipe of the int8 variant, or None if the bundle holds FP32 alone."""
+    """Returns the recipe of the int8 variant, or None if the bundle has none."""
     if not re.match(NAME_PATTERN, name):
         raise ModelError(f"{name!r} can't be a model's name. {NAME_RULE}")
     classifier.network.eval()
@@ -42,6 +43,7 @@ def export_bundle(
             f"differ by {distance:.1e}, and {TOLERANCES['fp32']:.0e} is allowed."
         )
 
+        add_fp16(draft, progress)
         recipe = None
         if samples:
             recipe = add_calibrated(draft, Quantizer(model), samples, min_agreement, progress)

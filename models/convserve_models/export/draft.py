@@ -8,7 +8,7 @@ import onnx
 
 from convserve_models.bundle import MANIFEST_FILE, sha256_of
 from convserve_models.cores import usable_cores
-from convserve_models.export.graph import save_with_weights_apart, with_pixel_entry
+from convserve_models.export.graph import save_weights, with_pixel_entry
 from convserve_models.export.source import Classifier
 from convserve_models.imaging import Pixels
 from convserve_models.imaging.view import resample, whole_view
@@ -17,7 +17,7 @@ from convserve_models.runtime import Session
 
 # Allowed `logit_distance` from the known answers, and for FP32 from PyTorch's. CPUs round the
 # rescaling between int8 layers differently, and a step's difference there grows through the net.
-TOLERANCES = {"fp32": 1e-3, "int8": 0.25}
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.25}
 
 _KNOWN_PIXELS_FILE = "known.pixels.npy"
 _KNOWN_IMAGES = 2
@@ -40,6 +40,10 @@ def synthetic_images(count: int, recipe: Preprocessing) -> Pixels:
     return images
 
 
+def _stem(precision: str) -> str:
+    return "model" if precision == "fp32" else f"model.{precision}"
+
+
 class Draft:
     def __init__(self, folder: Path, classifier: Classifier) -> None:
         self.folder = folder
@@ -47,27 +51,30 @@ class Draft:
         self.variants: dict[str, Variant] = {}
 
     def add(self, precision: str, model: onnx.ModelProto) -> None:
-        stem = "model" if precision == "fp32" else f"model.{precision}"
+        weights = f"{_stem(precision)}.weights"
+        self.add_graphs(precision, save_weights(model, self.folder / weights), weights)
+
+    def add_graphs(self, precision: str, plain: onnx.ModelProto, weights: str) -> None:
+        """Takes a graph that points into a weights file of the bundle."""
         variant = self.variants[precision] = Variant(
-            plain_graph=f"{stem}.onnx",
-            pixels_graph=f"{stem}.pixels.onnx",
-            weights=f"{stem}.weights",
-            known_logits=f"known.{precision}.npy",
+            plain_graph=f"{_stem(precision)}.onnx",
+            pixels_graph=f"{_stem(precision)}.pixels.onnx",
+            weights=weights,
+            # Only a GPU runs fp16 as it will be served, so there it is held to FP32's answers.
+            known_logits=f"known.{'fp32' if precision == 'fp16' else precision}.npy",
             tolerance=TOLERANCES[precision],
         )
-        folder = self.folder
-        plain = save_with_weights_apart(
-            model, folder / variant.plain_graph, folder / variant.weights
-        )
         entry = with_pixel_entry(plain, self.classifier.preprocessing)
-        (folder / variant.pixels_graph).write_bytes(entry.SerializeToString())
+        (self.folder / variant.plain_graph).write_bytes(plain.SerializeToString())
+        (self.folder / variant.pixels_graph).write_bytes(entry.SerializeToString())
 
     def accept(self, precision: str, gate: GateResult) -> None:
         self.variants[precision] = msgspec.structs.replace(self.variants[precision], gate=gate)
 
     def remove(self, precision: str) -> None:
         variant = self.variants.pop(precision)
-        for name in (variant.plain_graph, variant.pixels_graph, variant.weights):
+        shared = {other.weights for other in self.variants.values()}
+        for name in {variant.plain_graph, variant.pixels_graph, variant.weights} - shared:
             (self.folder / name).unlink()
 
     def megabytes(self, precision: str) -> float:
@@ -77,14 +84,15 @@ class Draft:
         """Over the saved weights; by default from pixels to logits, and on all cores."""
         variant = self.variants[precision]
         graph = graph or (self.folder / variant.pixels_graph).read_bytes()
-        return Session(graph, self.folder / variant.weights, "cpu", threads or usable_cores())
+        return Session(graph, self.folder / variant.weights, threads or usable_cores())
 
     def finish(self, name: str) -> None:
         """Writes the known answers, and then the manifest."""
         pixels = synthetic_images(_KNOWN_IMAGES, self.classifier.preprocessing)
         np.save(self.folder / _KNOWN_PIXELS_FILE, pixels)
         for precision, variant in self.variants.items():
-            np.save(self.folder / variant.known_logits, self.session(precision).run_each(pixels))
+            if not (file := self.folder / variant.known_logits).exists():
+                np.save(file, self.session(precision).run_each(pixels))
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             name=name,

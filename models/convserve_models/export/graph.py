@@ -68,8 +68,8 @@ def _use_global_pooling(graph: onnx.GraphProto) -> None:
                 graph.initializer.remove(axes)
 
 
-def save_with_weights_apart(model: onnx.ModelProto, graph: Path, weights: Path) -> onnx.ModelProto:
-    """Returns the small graph that was saved, which points into `weights`. `model` is unchanged."""
+def save_weights(model: onnx.ModelProto, weights: Path) -> onnx.ModelProto:
+    """Returns a small copy of the graph that points into `weights`. `model` is unchanged."""
     source, tensors = model.graph, []
     with weights.open("wb") as file:
         for tensor in source.initializer:
@@ -87,14 +87,12 @@ def save_with_weights_apart(model: onnx.ModelProto, graph: Path, weights: Path) 
                     ],
                 )
             tensors.append(tensor)
-    small = helper.make_model(
+    return helper.make_model(
         helper.make_graph(source.node, source.name, source.input, source.output, tensors),
         opset_imports=model.opset_import,
         ir_version=model.ir_version,
         producer_name="convserve",
     )
-    graph.write_bytes(small.SerializeToString())
-    return small
 
 
 def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.ModelProto:
@@ -125,11 +123,9 @@ def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.Mode
 
 
 def with_outputs(graph: Path, names: list[str]) -> bytes:
-    """A saved graph, changed to return these float tensors."""
+    """A saved graph, changed to return these tensors."""
     model = onnx.load(graph, load_external_data=False)
     model.graph.ClearField("output")
-    model.graph.output.extend(
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names
-    )
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     serialized: bytes = model.SerializeToString()
     return serialized

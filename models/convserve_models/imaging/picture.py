@@ -77,12 +77,32 @@ def open_picture(source: ImageSource, channels: int) -> Picture:
     if not source:
         raise ImageError("The image is empty (0 bytes).")
     with _explained(source):
-        image = Image.open(io.BytesIO(source), formats=_FORMATS)
-        _check_size(*image.size)
-        if image.format not in ("JPEG", "MPO") or image.mode == "CMYK":
-            # Pixels first: Pillow turns a TIFF upright as it loads, and then drops the tag.
-            return _decoded(_visible_pixels(image, channels), _orientation(image))
+        image = _read_header(source)
+        if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+            return _jpeg_picture(source, image, channels)
+        # Pixels first: Pillow turns a TIFF upright as it loads, and then drops the tag.
+        return _decoded(_visible_pixels(image, channels), _orientation(image))
 
+
+def open_plain_jpeg(source: bytes) -> Picture | None:
+    """Only a whole, baseline, grey or YCbCr JPEG: one on which any two decoders agree."""
+    if not (source.startswith(b"\xff\xd8") and source.endswith(b"\xff\xd9")):
+        return None
+    with _explained(source):
+        image = _read_header(source)
+    components = [component[0] for component in getattr(image, "layer", ())]
+    ycbcr = components == [1, 2, 3] and image.info.get("adobe_transform", 1) == 1
+    plain = (ycbcr or len(components) == 1) and "progressive" not in image.info
+    return _jpeg_picture(source, image, 3) if plain else None
+
+
+def _read_header(source: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(source), formats=_FORMATS)
+    _check_size(*image.size)
+    return image
+
+
+def _jpeg_picture(source: bytes, image: Image.Image, channels: int) -> Picture:
     def decode_jpeg(reduction: int) -> tuple[Pixels, int]:
         width, height = (-(-side // reduction) for side in image.size)
         space = "RGB" if channels == 3 else "GRAY"

@@ -64,16 +64,24 @@ def view_of(width: int, height: int, recipe: Preprocessing) -> View:
     return View(centre(width, recipe.width), centre(height, recipe.height), recipe.interpolation)
 
 
+def stored_view(picture: Picture, view: View) -> View:
+    """The same part of the picture, as it lies before the picture is turned upright."""
+    turn, (width, height) = picture.orientation, picture.upright_size
+    across = view.across.reversed_in(width) if turn.mirror else view.across
+    down = view.down.reversed_in(height) if turn.flip else view.down
+    return (
+        View(down, across, view.interpolation)
+        if turn.transpose
+        else View(across, down, view.interpolation)
+    )
+
+
 def render(picture: Picture, view: View) -> Pixels:
     """Resamples a view of the upright picture. Only the small result is turned."""
     turn, (width, height) = picture.orientation, picture.upright_size
     if not any(turn) and view.across == (0, width, width) and view.down == (0, height, height):
         return picture.decode(1)[0]
-    across = view.across.reversed_in(width) if turn.mirror else view.across
-    down = view.down.reversed_in(height) if turn.flip else view.down
-    if turn.transpose:
-        across, down = down, across
-
+    across, down, _ = stored_view(picture, view)
     spare = min(across.length / across.size, down.length / down.size) / _HEADROOM
     stored, reduction = picture.decode(next((r for r in (8, 4, 2) if r <= spare), 1))
     across = across.reduced(reduction, stored.shape[1])

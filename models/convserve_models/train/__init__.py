@@ -15,7 +15,7 @@ from convserve_models.checkpoint import write_checkpoint
 from convserve_models.imaging import assemble
 from convserve_models.presets import PRESETS
 from convserve_models.progress import Progress
-from convserve_models.train.augment import distorted, with_serifs
+from convserve_models.train.augment import distorted, printed, with_serifs
 from convserve_models.train.mnist import read_mnist
 from convserve_models.zoo.lenet import LeNet5
 
@@ -23,6 +23,7 @@ _PRESET = "digit"
 _RECIPE = PRESETS[_PRESET]
 _BATCH = 128
 _SERIF_SHARE = 0.3
+_PRINTED_SHARE = 0.01
 
 
 def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progress) -> float:
@@ -37,7 +38,9 @@ def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progre
         with_serifs(digit, chance) if label == 1 and chance.random() < _SERIF_SHARE else digit
         for digit, label in zip(digits, train_labels, strict=True)
     ]
-    images, labels = _framed(varied), torch.tensor(train_labels, dtype=torch.int64)
+    in_print = [n % 10 for n in range(round(_PRINTED_SHARE * len(digits)))]
+    images = _framed(varied + [printed(digit, chance) for digit in in_print])
+    labels = torch.tensor(train_labels.tolist() + in_print)
 
     torch.manual_seed(seed)
     network = LeNet5()

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn import functional
 
@@ -30,6 +30,14 @@ def with_serifs(one: NDArray[np.uint8], chance: random.Random) -> NDArray[np.uin
         reach = height * chance.uniform(0.2, 0.35)
         pen.line([(foot_x - reach, foot_y), (foot_x + reach, foot_y)], 255, width)
     return np.asarray(canvas.reduce(zoom))
+
+
+def printed(digit: int, chance: random.Random) -> NDArray[np.uint8]:
+    """In Pillow's own typeface, at some weight. Print is rounder and more upright than MNIST."""
+    canvas = Image.new("L", (100, 100))
+    font, boldness = ImageFont.load_default(80), chance.randint(0, 4)
+    ImageDraw.Draw(canvas).text((50, 50), str(digit), 255, font, "mm", stroke_width=boldness)
+    return np.asarray(canvas.resize((chance.randint(44, 60), 50)))
 
 
 def distorted(images: Tensor) -> Tensor:

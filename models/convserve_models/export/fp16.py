@@ -1,0 +1,59 @@
+"""Adding the fp16 variant, for GPUs: a graph that casts the FP32 weights file as it loads."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from convserve_models.export.draft import TOLERANCES, Draft, synthetic_images
+from convserve_models.export.graph import with_outputs
+from convserve_models.progress import Progress
+from convserve_models.runtime import logit_distance
+
+_IMAGES = 4
+# Real pictures may drive a layer harder than the synthetic ones do.
+_LARGEST_ACTIVATION = float(np.finfo(np.float16).max) / 8
+
+
+def add_fp16(draft: Draft, progress: Progress) -> None:
+    """The CPU can show overflow and rounded weights. A server checks its own GPU's answers."""
+    plain = onnx.load(draft.folder / draft.variants["fp32"].plain_graph, load_external_data=False)
+    layers = [node.output[0] for node in plain.graph.node]
+    draft.add_graphs("fp16", _halved(plain), weights=draft.variants["fp32"].weights)
+
+    pixels = synthetic_images(_IMAGES, draft.classifier.preprocessing)
+    reference = draft.session("fp32").run_each(pixels)
+    graph = with_outputs(draft.folder / draft.variants["fp16"].pixels_graph, layers)
+    outputs = dict(zip(layers, draft.session("fp16", graph).outputs(pixels), strict=True))
+    peak = np.max([np.abs(values.astype(np.float32)).max() for values in outputs.values()])
+    distance, allowed = logit_distance(outputs["logits"], reference), TOLERANCES["fp16"] / 2
+    if not peak <= _LARGEST_ACTIVATION:
+        progress.say(f"No fp16 variant: activations reach {peak:.3g}, too near its limit of 65504.")
+    elif not distance <= allowed:
+        progress.say(
+            f"No fp16 variant: it is {distance:.2g} from FP32, and {allowed:g} is allowed."
+        )
+    else:
+        progress.say(f"fp16 differs from FP32 by {distance:.1e}, and {allowed:g} is allowed.")
+        return
+    draft.remove("fp16")
+
+
+def _halved(plain: onnx.ModelProto) -> onnx.ModelProto:
+    """The last layer stays FP32, as fp16's steps between large logits would make false ties."""
+    graph, nodes = plain.graph, []
+    single = {t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT}
+    single.add(graph.input[0].name)
+    others = {tensor.name for tensor in graph.initializer} - single
+    casts = set()
+    for node in graph.node:
+        last = node.output[0] == graph.output[0].name
+        for place, name in enumerate(node.input):
+            if name and name not in others and (name in single) != last:
+                node.input[place] = cast = f"{name}.{'fp32' if last else 'fp16'}"
+                if cast not in casts:
+                    kind = TensorProto.FLOAT if last else TensorProto.FLOAT16
+                    nodes.append(helper.make_node("Cast", [name], [cast], to=kind))
+                    casts.add(cast)
+        nodes.append(node)
+    halved = helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
+    return helper.make_model(halved, opset_imports=plain.opset_import, ir_version=plain.ir_version)

@@ -1,0 +1,53 @@
+"""A network on the CPU: every core for a lone batch, and one core for each under load."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from convserve_models.bundle import Bundle
+from convserve_models.imaging import ImageSource
+from convserve_models.runtime import MAX_BATCH
+from convserve_server.decoder_pool import DecoderPool
+from convserve_server.decoding import decode_batch
+from convserve_server.engine import Inference
+
+# A batch holds a core for about this long at most, which bounds how long other models wait.
+_BATCH_SECONDS = 0.1
+# A session's thread count is fixed, and each session has its own copy of the weights. Past this
+# size the copy costs more than it gains, and the all-cores session takes every batch.
+_MAX_COPIED_BYTES = 256 * 2**20
+# A shorter run is over before other threads would have woken to share it.
+_MIN_SHARED_SECONDS = 0.001
+# Decoding holds the GIL for part of its time. Past this many images a second, that starts to tell.
+_MAX_THREADED_RATE = 700
+
+
+class CpuEngine:
+    device = "cpu"
+
+    def __init__(self, bundle: Bundle, precision: str, cores: int, decoders: DecoderPool) -> None:
+        self.precision, self.max_workers = precision, cores
+        self._bundle, self._recipe = bundle, bundle.manifest.preprocessing
+        self._when_alone = self._under_load = bundle.session(precision, threads=cores)
+        if cores > 1 and bundle.weights(precision).stat().st_size <= _MAX_COPIED_BYTES:
+            self._under_load = bundle.session(precision, threads=1)
+
+        started = time.perf_counter()
+        self._under_load.run(np.zeros((1, *self._recipe.shape), np.uint8))
+        seconds = time.perf_counter() - started
+        self.max_batch = max(1, min(MAX_BATCH, int(_BATCH_SECONDS / seconds)))
+        needs_helpers = cores > 1 and cores / seconds > _MAX_THREADED_RATE
+        self._decode_under_load = decoders.decode if needs_helpers else decode_batch
+        if seconds < _MIN_SHARED_SECONDS:
+            self._when_alone = self._under_load
+
+    def check(self) -> None:
+        self._bundle.check_answers(self.precision, self.device, self._under_load.run_each)
+
+    def infer(self, images: Sequence[ImageSource], alone: bool) -> Inference:
+        decode = decode_batch if alone and len(images) == 1 else self._decode_under_load
+        pixels, failures = decode(images, self._recipe)
+        decoded_at = time.perf_counter()
+        session = self._when_alone if alone else self._under_load
+        return Inference(session.run(pixels) if len(pixels) else None, failures, decoded_at)

@@ -1,0 +1,95 @@
+"""Choosing the device and the precision, and saying why when it is not what was asked for."""
+
+import importlib.metadata
+import logging
+from pathlib import Path
+
+import onnxruntime
+
+from convserve_models.bundle import Bundle
+from convserve_models.errors import ModelError
+from convserve_server.cpu_engine import CpuEngine
+from convserve_server.decoder_pool import DecoderPool
+from convserve_server.engine import Engine
+from convserve_server.errors import ServeError
+
+log = logging.getLogger(__name__)
+
+_FASTEST = {"cpu": "int8", "cuda": "fp16"}
+_DRIVER = Path("/dev/nvidiactl")
+_REINSTALL = (
+    "Run `pip uninstall onnxruntime onnxruntime-gpu`, and install convserve with the `cuda` extra "
+    "and without `cpu`"
+)
+
+
+class Engines:
+    """Makes an engine for each bundle. `device` is auto, cpu, cuda or cuda:N."""
+
+    def __init__(self, device: str, fast: bool, cores: int, decoders: DecoderPool) -> None:
+        self._kind, _, index = device.partition(":")
+        self._gpu, self._fast, self._cores, self._decoders = int(index or 0), fast, cores, decoders
+
+    def open(self, bundle: Bundle) -> Engine:
+        if self._kind != "cpu":
+            try:
+                return self._on_cuda(bundle)
+            except _NoCudaError as error:
+                if self._kind == "cuda":
+                    raise ServeError(f"CUDA can't be used. {error} Or use --device cpu.") from error
+                if _DRIVER.exists():
+                    log.warning("A GPU IS PRESENT BUT CAN'T BE USED, so the CPU is. %s", error)
+        return CpuEngine(bundle, self._precision(bundle, "cpu"), self._cores, self._decoders)
+
+    def _on_cuda(self, bundle: Bundle) -> Engine:
+        installed = {
+            package.name for package in importlib.metadata.distributions(name="onnxruntime")
+        }
+        has_provider = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        if not has_provider:
+            overwritten = installed and any(
+                importlib.metadata.distributions(name="onnxruntime-gpu")
+            )
+            cause = (
+                "onnxruntime has overwritten onnxruntime-gpu"
+                if overwritten
+                else "This onnxruntime has no CUDA provider"
+            )
+            raise _NoCudaError(f"{cause}. {_REINSTALL}.")
+        try:
+            import cupy
+
+            if self._gpu >= (count := cupy.cuda.runtime.getDeviceCount()):
+                raise _NoCudaError(f"There is no GPU {self._gpu}: the highest is cuda:{count - 1}.")
+            from convserve_server.cuda_engine import CudaEngine
+
+            precision = self._precision(bundle, "cuda")
+            return CudaEngine(bundle, precision, self._gpu, self._cores, self._decoders)
+        except ImportError as error:
+            raise _NoCudaError(f"A library is missing ({error}). {_REINSTALL}.") from error
+        except (_NoCudaError, ModelError) as error:
+            raise _NoCudaError(str(error)) from error
+        except Exception as error:  # Three libraries, whose errors share no base class.
+            raise _NoCudaError(
+                f"It failed with: {error}. Check that `nvidia-smi` shows the GPU, with free memory "
+                "and a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not hide it."
+            ) from error
+
+    def _precision(self, bundle: Bundle, device: str) -> str:
+        """A bundle holds only the variants that passed their checks."""
+        manifest, fastest = bundle.manifest, _FASTEST[device]
+        if self._fast and fastest in manifest.variants:
+            return fastest
+        if self._fast and device == "cpu":
+            log.warning(
+                "%s has no int8 variant, so it is served in FP32. Make one with `convserve export "
+                "%s --calibrate IMAGE_DIR --out DIR`, and serve DIR.",
+                *(manifest.name, manifest.source.architecture),
+            )
+        elif self._fast:
+            log.warning("%s failed export's fp16 check, so it is served in FP32.", manifest.name)
+        return "fp32"
+
+
+class _NoCudaError(Exception):
+    """The cause, and the cure."""

@@ -1,0 +1,164 @@
+"""These need a GPU and the `cuda` extra. tests/models/test_cuda_plan.py has what needs neither."""
+
+import contextlib
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+import pytest
+from PIL import Image
+
+from convserve import Client, ConvserveError, InvalidImageError
+from convserve_models.cuda import plan
+from convserve_models.imaging import RawImage, prepare
+from convserve_models.presets import PRESETS
+from convserve_proto.datasets import find_images
+from support import CAT, SEVEN, SHADES, assert_refused, convserve, encode, serving, shade, top1
+
+pytestmark = pytest.mark.gpu
+
+cat = Image.open(CAT).convert("RGB")
+
+
+@contextlib.contextmanager
+def connected(*arguments):
+    with serving(*arguments) as server, Client(server.target) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def fast(shades_bundle, lenet_bundle):
+    with connected(
+        shades_bundle, lenet_bundle, "--device", "auto", "--precision", "fast"
+    ) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        PRESETS["imagenet"],
+        PRESETS["imagenet-235"],
+        msgspec.structs.replace(PRESETS["imagenet-squash"], width=100),
+    ],
+)
+def test_the_gpu_gives_the_cpus_pixels(recipe):
+    from convserve_models.cuda.stage import Stage
+
+    stage, sources = Stage(recipe, 0), []
+    stage.begin()
+    for orientation in range(1, 9):
+        (exif := Image.Exif())[0x0112] = orientation
+        sources.append(encode(cat, "JPEG", exif=exif, subsampling=orientation % 3))
+    sources += [encode(cat.convert("L"), "JPEG"), encode(cat.resize((2403, 2051)), "JPEG")]
+    assert (
+        stage.add_jpegs([(n, s, plan.geometry_on_gpu(s, recipe)) for n, s in enumerate(sources)])
+        == []
+    )
+    jpegs = len(sources)
+    for size in ((451, 300), (224, 224), (9, 700), (1, 1)):
+        sources.append(raw := RawImage(size[1], size[0], 3, cat.resize(size).tobytes()))
+        stage.add_pixels(len(sources) - 1, raw.data, plan.geometry_on_gpu(raw, recipe))
+    assert stage.send() == [*range(len(sources))]
+    stage.stream.synchronize()
+
+    differences = np.abs(
+        stage.batch[: len(sources)].get().astype(int) - [prepare(s, recipe) for s in sources]
+    )
+    assert differences[:jpegs].mean(axis=(1, 2, 3)).max() < 0.8
+    assert differences[jpegs:].max() <= 2
+
+
+def test_auto_takes_cuda_and_fast_takes_fp16(fast):
+    result = fast.classify(SEVEN, "lenet5")
+    assert (result.device, result.precision, result.predictions[0].label) == ("cuda", "fp16", "7")
+
+
+def test_each_caller_gets_its_own_answer_by_either_way(fast):
+    def image(n):
+        picture = Image.new("RGB", (64, 48), (4 * (n % SHADES) + 2, 0, 0))
+        jpeg = encode(picture, "JPEG", quality=100)
+        progressive = encode(picture, "JPEG", quality=100, progressive=True)
+        return [jpeg, progressive, shade(n % SHADES), np.asarray(picture), jpeg[:-20]][n % 5]
+
+    def caller(seed):
+        numbers = random.Random(seed).choices(range(1000), k=300)
+        for n, outcome in zip(
+            numbers,
+            fast.classify_many(map(image, numbers), "shades", return_exceptions=True),
+            strict=True,
+        ):
+            if n % 5 == 4:
+                assert isinstance(outcome, InvalidImageError)
+            else:
+                assert top1([outcome]) == [n % SHADES]
+
+    with ThreadPoolExecutor(6) as callers:
+        list(callers.map(caller, range(6)))
+
+
+def test_corrupted_jpegs_do_not_harm_their_neighbours(fast):
+    chance, good, images = (
+        random.Random(0),
+        encode(Image.new("RGB", (64, 48), (42, 0, 0)), "JPEG"),
+        [],
+    )
+    for _ in range(300):
+        data = bytearray(encode(cat.resize((160, 120)), "JPEG"))
+        for _ in range(chance.randint(1, 8)):
+            data[chance.randrange(2, len(data) - 2)] = chance.randrange(256)
+        images += [bytes(data), good]
+    outcomes = list(fast.classify_many(images, "shades", return_exceptions=True))
+    assert top1(outcomes[1::2]) == [10] * 300
+    assert not any(type(outcome) is ConvserveError for outcome in outcomes)
+
+
+def test_real_weights_give_the_cpus_answers_under_load(resnet18_weights, data):
+    photos = find_images(data / "photos")
+    with connected("resnet18", "--device", "cpu") as client:
+        expected = list(client.classify_many(photos))
+    with connected("resnet18", "--device", "cuda") as client:
+        for ours, theirs in zip(client.classify_many(photos), expected, strict=True):
+            assert (ours.device, ours.precision) == ("cuda", "fp32")
+            assert ours.predictions[0].probability == pytest.approx(
+                theirs.predictions[0].probability, abs=1e-4
+            )
+    with (
+        connected("resnet18", "--device", "cuda:0", "--precision", "fast") as client,
+        ThreadPoolExecutor(3) as callers,
+    ):
+        for results in callers.map(lambda _: list(client.classify_many(photos)), range(3)):
+            assert np.mean(np.equal(top1(results), top1(expected))) >= 0.99
+            assert len({result.batch_size for result in results}) > 3
+
+
+def test_an_unusable_gpu_is_refused_or_said_loudly(shades_bundle):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    serve = ("serve", shades_bundle, "--port", 0, "--device")
+    assert_refused(
+        convserve(*serve, "cuda", env=hidden), "CUDA can't be used", "CUDA_VISIBLE_DEVICES"
+    )
+    assert_refused(convserve(*serve, "cuda:99"), "no GPU 99")
+    with serving(shades_bundle, "--device", "auto", env=hidden) as server:
+        assert "A GPU IS PRESENT BUT CAN'T BE USED" in server.log
+        assert "fp32 on cpu" in server.log
+
+
+def test_a_fatal_cuda_error_ends_the_server(shades_bundle):
+    sabotage = """
+import signal, cupy
+kernel = cupy.RawKernel('extern "C" __global__ void fail() { assert(false); }', "fail")
+signal.signal(signal.SIGUSR1, lambda *_: kernel((1,), (1,), ()))
+"""
+    with (
+        serving(shades_bundle, "--device", "cuda", prelude=sabotage) as server,
+        Client(server.target) as client,
+    ):
+        client.classify(shade(1))
+        server.process.send_signal(signal.SIGUSR1)
+        with pytest.raises(ConvserveError):
+            list(client.classify_many([shade(1)] * 10_000))
+        assert server.process.wait(60) != 0
+        assert "no longer works on cuda" in server.log
