@@ -88,7 +88,8 @@ class _Helper:
                 self._restart()
             else:
                 rows.append(pixels)
-                failures |= {number: cause for cause in failed.values()}
+                if failed:
+                    failures[number] = failed[0]
         return Decoded(np.concatenate(rows), failures)
 
     def _restart(self) -> None:
