@@ -55,7 +55,7 @@ async def _serve(settings: Settings) -> None:
     server = grpc.aio.server(options=_GRPC_OPTIONS)
     address = _listen(server, settings.host, settings.port)
     cores = usable_cores()
-    batcher, decoders = Batcher(workers=cores), DecoderPool(limit=cores)
+    batcher, decoders = Batcher(cores), DecoderPool(limit=cores)
     service = Service(batcher, Admission(settings.max_queue))
     add_ClassifierServicer_to_server(Classifier(service, cores), server)
     status = health.aio.HealthServicer()

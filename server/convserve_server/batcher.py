@@ -1,4 +1,4 @@
-"""Shares a fixed number of workers among queues of items, in batches, with no timer.
+"""Shares the cores among queues of items, in batches, with no timer.
 
 A free worker takes what is waiting at that moment. So a lone item starts at once, and batches
 form only out of items that would have had to wait anyway.
@@ -39,32 +39,38 @@ class Lane(Generic[Item]):
         return min(self.max_batch, math.ceil(_WORTHWHILE_SECONDS / self.item_seconds))
 
     @property
-    def wants_worker(self) -> bool:
-        enough = not self.running or len(self.waiting) >= self.worthwhile_batch
-        return enough and self.running < self.max_workers
+    def wants_another_worker(self) -> bool:
+        return self.running < self.max_workers and len(self.waiting) >= self.worthwhile_batch
 
 
 class Batcher:
-    """The lane that has had the least worker time goes next, so a heavy one starves no other."""
+    """The lane that has had the least time gets the next free core.
 
-    def __init__(self, workers: int) -> None:
+    A lane with nothing running starts even when no core is free, and the system then shares them.
+    So a light lane never waits out a heavy one's batch.
+    """
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
         self._changed = threading.Condition()
-        self._backlog: list[Lane[Any]] = []  # The lanes with waiting items.
-        self._level = 0.0  # The time used by the lane that was served last.
+        self._lanes: list[Lane[Any]] = []
+        self._workers: list[threading.Thread] = []
+        self._level = 0.0  # The time used by the lane that last got a free core.
         self._running = 0
         self._closed = False
-        self._workers = [
-            threading.Thread(target=self._work, name=f"worker-{n}", daemon=True)
-            for n in range(workers)
-        ]
-        for worker in self._workers:
-            worker.start()
+
+    def add(self, lane: Lane[Item]) -> Lane[Item]:
+        with self._changed:
+            self._lanes.append(lane)
+        while len(self._workers) < self._cores + len(self._lanes) - 1:
+            self._workers.append(threading.Thread(target=self._work, name="worker", daemon=True))
+            self._workers[-1].start()
+        return lane
 
     def submit(self, lane: Lane[Item], items: Sequence[Item]) -> None:
         with self._changed:
-            if items and not lane.waiting:
+            if not lane.waiting:
                 lane.seconds_used = max(lane.seconds_used, self._level)  # Idling earns no credit.
-                self._backlog.append(lane)
             lane.waiting.extend(items)
             self._wake_a_worker()
 
@@ -92,24 +98,31 @@ class Batcher:
 
     def _take(self) -> tuple[Lane[Any], list[Any], bool] | None:
         with self._changed:
-            while not (ready := [lane for lane in self._backlog if lane.wants_worker]):
+            while not (ready := self._ready()):
                 if self._closed:
                     return None
                 self._changed.wait()
             lane = min(ready, key=lambda lane: lane.seconds_used)
-            self._level = lane.seconds_used
+            if self._running < self._cores:
+                self._level = lane.seconds_used
             # An even share, or else one worker would still be on a batch while others ran dry.
-            share = math.ceil(len(lane.waiting) / min(len(self._workers), lane.max_workers))
+            share = math.ceil(len(lane.waiting) / min(self._cores, lane.max_workers))
             size = min(max(share, lane.worthwhile_batch), lane.max_batch, len(lane.waiting))
             batch = [lane.waiting.popleft() for _ in range(size)]
-            if not lane.waiting:
-                self._backlog.remove(lane)
             self._running += 1
             lane.running += 1
             self._wake_a_worker()
-            return lane, batch, self._running == 1 and not self._backlog
+            alone = self._running == 1 and not any(other.waiting for other in self._lanes)
+            return lane, batch, alone
+
+    def _ready(self) -> list[Lane[Any]]:
+        spare = self._running < self._cores
+        waiting = (lane for lane in self._lanes if lane.waiting)
+        return [
+            lane for lane in waiting if not lane.running or (spare and lane.wants_another_worker)
+        ]
 
     def _wake_a_worker(self) -> None:
         """Just one, which wakes the next if it leaves work behind."""
-        if any(lane.wants_worker for lane in self._backlog):
+        if self._ready():
             self._changed.notify()

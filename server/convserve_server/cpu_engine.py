@@ -12,11 +12,10 @@ from convserve_server.decoder_pool import DecoderPool
 from convserve_server.decoding import decode_batch
 from convserve_server.engine import Inference
 
-# A batch holds a core for about this long at most, which bounds how long other models wait.
+# A batch takes about this long at most, as its first image waits for its last. But every batch
+# reads all the weights, so one with large dense layers gets time enough to make that pay.
 _BATCH_SECONDS = 0.1
-# A session's thread count is fixed, and each session has its own copy of the weights. Past this
-# size the copy costs more than it gains, and the all-cores session takes every batch.
-_MAX_COPIED_BYTES = 256 * 2**20
+_BATCH_SECONDS_PER_WEIGHT_BYTE = 1.5e-9
 # A shorter run is over before other threads would have woken to share it.
 _MIN_SHARED_SECONDS = 0.001
 # Decoding holds the GIL for part of its time. Past this many images a second, that starts to tell.
@@ -29,18 +28,18 @@ class CpuEngine:
     def __init__(self, bundle: Bundle, precision: str, cores: int, decoders: DecoderPool) -> None:
         self.precision, self.max_workers = precision, cores
         self._bundle, self._recipe = bundle, bundle.manifest.preprocessing
-        self._when_alone = self._under_load = bundle.session(precision, threads=cores)
-        if cores > 1 and bundle.weights(precision).stat().st_size <= _MAX_COPIED_BYTES:
-            self._under_load = bundle.session(precision, threads=1)
-
+        self._when_alone = self._under_load = bundle.session(precision, threads=1)
         started = time.perf_counter()
         self._under_load.run(np.zeros((1, *self._recipe.shape), np.uint8))
         seconds = time.perf_counter() - started
-        self.max_batch = max(1, min(MAX_BATCH, int(_BATCH_SECONDS / seconds)))
+        size = bundle.weights(precision).stat().st_size
+        allowed = max(_BATCH_SECONDS, size * _BATCH_SECONDS_PER_WEIGHT_BYTE)
+        self.max_batch = max(1, min(MAX_BATCH, int(allowed / seconds)))
         needs_helpers = cores > 1 and cores / seconds > _MAX_THREADED_RATE
         self._decode_under_load = decoders.decode if needs_helpers else decode_batch
-        if seconds < _MIN_SHARED_SECONDS:
-            self._when_alone = self._under_load
+        if cores > 1 and seconds > _MIN_SHARED_SECONDS:
+            # A session's thread count is fixed, so this takes a second copy of the weights.
+            self._when_alone = bundle.session(precision, threads=cores)
 
     def check(self) -> None:
         self._bundle.check_answers(self.precision, self.device, self._under_load.run_each)

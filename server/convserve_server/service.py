@@ -53,7 +53,8 @@ class Service:
         self._repository = repository
         for model in repository.models:
             run = functools.partial(self._run, model)
-            self._lanes[model] = Lane(run, model.engine.max_batch, model.engine.max_workers)
+            lane = Lane(run, model.engine.max_batch, model.engine.max_workers)
+            self._lanes[model] = self._batcher.add(lane)
 
     @property
     def repository(self) -> Repository:

@@ -1,6 +1,5 @@
 import queue
 import threading
-import time
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,8 +22,8 @@ class Gated:
 
 
 def test_a_lone_item_starts_at_once_on_every_core_and_company_does_not():
-    work, batcher = Gated(), Batcher(workers=2)
-    lane = Lane(work, max_batch=8)
+    work, batcher = Gated(), Batcher(cores=2)
+    lane = batcher.add(Lane(work, max_batch=8))
     batcher.submit(lane, ["first"])
     assert work.next() == (["first"], True)
     batcher.submit(lane, ["second"])
@@ -34,8 +33,8 @@ def test_a_lone_item_starts_at_once_on_every_core_and_company_does_not():
 
 
 def test_items_that_had_to_wait_are_batched_up_to_the_limit():
-    work, batcher = Gated(), Batcher(workers=1)
-    lane = Lane(work, max_batch=3)
+    work, batcher = Gated(), Batcher(cores=1)
+    lane = batcher.add(Lane(work, max_batch=3))
     batcher.submit(lane, [0])
     work.next()
     for item in range(1, 6):
@@ -45,25 +44,18 @@ def test_items_that_had_to_wait_are_batched_up_to_the_limit():
     assert [work.next(), work.next()] == [([1, 2, 3], False), ([4, 5], True)]
 
 
-def test_a_heavy_lane_does_not_starve_a_light_one(monkeypatch):
-    clock, order, hold = [0], [], Gated()
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-
-    def costing(seconds):
-        def run(batch, alone):
-            clock[0] += seconds
-            order.extend(batch)
-
-        return run
-
-    batcher = Batcher(workers=1)
-    batcher.submit(Lane(hold, 1), ["hold"])
-    hold.next()
-    batcher.submit(Lane(costing(100), 1), "HHH")
-    batcher.submit(Lane(costing(1), 1), "lllll")
-    hold.gate.set()
+def test_a_light_lane_does_not_wait_for_a_heavy_one_that_has_every_core():
+    heavy, light, batcher = Gated(), Gated(), Batcher(cores=2)
+    heavy_lane, light_lane = batcher.add(Lane(heavy, 1)), batcher.add(Lane(light, 1))
+    batcher.submit(heavy_lane, range(5))
+    heavy.next(), heavy.next()
+    light.gate.set()
+    for item in range(3):
+        batcher.submit(light_lane, [item])
+        assert light.next() == ([item], False)
+    assert heavy.started.empty()  # The spare worker was not for it.
+    heavy.gate.set()
     batcher.close()
-    assert "".join(order) == "HlllllHH"
 
 
 @given(st.integers(1, 4), st.lists(st.tuples(st.integers(0, 2), st.integers(0, 20)), max_size=20))
@@ -71,6 +63,8 @@ def test_every_item_runs_once_in_its_own_lane(workers, submissions):
     ran, sent = [[], [], []], [[], [], []]
     lanes = [Lane(lambda batch, _, n=n: ran[n].append(batch), max_batch=n + 1) for n in range(3)]
     batcher = Batcher(workers)
+    for lane in lanes:
+        batcher.add(lane)
     for number, (n, count) in enumerate(submissions):
         sent[n] += (items := [(number, item) for item in range(count)])
         batcher.submit(lanes[n], items)
