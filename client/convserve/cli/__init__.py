@@ -1,6 +1,8 @@
 """The `convserve` command. Each subcommand imports what is heavy only when it runs."""
 
 import errno
+import io
+import sys
 from typing import Any
 
 import click
@@ -38,3 +40,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="convserve")
 def main() -> None:
     """Export CNN image classifiers from PyTorch, serve them over gRPC, and call them."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")

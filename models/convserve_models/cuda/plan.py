@@ -43,6 +43,12 @@ class Geometry(NamedTuple):
     flip: bool = False
 
 
+def kernel_options(recipe: Preprocessing) -> tuple[str, ...]:
+    macros = {"CHANNELS": recipe.channels, "WIDTH": recipe.width, "HEIGHT": recipe.height}
+    macros["BICUBIC"] = int(recipe.interpolation == "bicubic")
+    return tuple(f"-D{name}={value}" for name, value in macros.items())
+
+
 def padded_size(images: int) -> int:
     return next(size for size in GRAPH_SIZES if size >= images)
 

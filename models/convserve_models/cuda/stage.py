@@ -10,7 +10,7 @@ import cupyx
 import numpy as np
 from nvidia import nvimgcodec
 
-from convserve_models.cuda.plan import MAX_RAW_BYTES, ORDER, Geometry
+from convserve_models.cuda.plan import MAX_RAW_BYTES, ORDER, Geometry, kernel_options
 from convserve_models.imaging import Pixels
 from convserve_models.manifest import Preprocessing
 from convserve_models.runtime import MAX_BATCH
@@ -39,12 +39,8 @@ class Stage:
         self._used = _ORDERS_BYTES
         self._decoded: list[Any] = []  # Kept until the next batch, as the kernel reads them late.
 
-        sizes = {"CHANNELS": recipe.channels, "WIDTH": recipe.width, "HEIGHT": recipe.height}
-        sizes["BICUBIC"] = int(recipe.interpolation == "bicubic")
         source = Path(__file__).with_name("resample.cu").read_text(encoding="utf-8")
-        self._kernel = cupy.RawKernel(
-            source, "resample", tuple(f"-D{k}={v}" for k, v in sizes.items())
-        )
+        self._kernel = cupy.RawKernel(source, "resample", kernel_options(recipe))
 
         kinds = nvimgcodec.BackendKind.HW_GPU_ONLY, nvimgcodec.BackendKind.HYBRID_CPU_GPU
         self._decoder = nvimgcodec.Decoder(
