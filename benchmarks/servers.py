@@ -75,10 +75,12 @@ def _running(command: Sequence[str | Path], port: int, **env: str) -> Iterator[S
 
 
 @contextlib.contextmanager
-def convserve(model: str | Path, precision: str, device: str = "cpu") -> Iterator[Server]:
+def convserve(
+    model: str | Path, precision: str, device: str = "cpu", *more: str
+) -> Iterator[Server]:
     """With no setting but the precision. It is ready when this yields."""
     port = _free_port()
-    options = [f"--precision={precision}", f"--device={device}", f"--port={port}"]
+    options = [f"--precision={precision}", f"--device={device}", f"--port={port}", *more]
     with _running([sys.executable, "-m", "convserve", "serve", model, *options], port) as server:
         with Client(server.target) as client:
             server.when_ready(client.list_models)

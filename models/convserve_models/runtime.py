@@ -15,7 +15,16 @@ Logits = NDArray[np.float32]
 # Export checks this size, and the server never exceeds it, which bounds onnxruntime's memory.
 MAX_BATCH = 32
 
+CUDA = "CUDAExecutionProvider"
 _CPU = "CPUExecutionProvider"
+
+Provider = tuple[str, dict[str, Any]]  # Its name and its options.
+
+
+def cuda_provider(gpu: int, **options: Any) -> Provider:
+    onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
+    # TF32 keeps 10 bits, which is not PyTorch's FP32 answer.
+    return CUDA, {"device_id": gpu, "use_tf32": 0, **options}
 
 
 def logit_distance(logits: Logits, reference: Logits) -> float:
@@ -28,7 +37,7 @@ def logit_distance(logits: Logits, reference: Logits) -> float:
 
 
 def load_graph(
-    graph: bytes, weights: Path, provider: tuple[str, dict[str, Any]], threads: int
+    graph: bytes, weights: Path, provider: Provider, threads: int
 ) -> onnxruntime.InferenceSession:
     """On exactly that provider. By itself, onnxruntime falls back to the CPU in three ways."""
     options = onnxruntime.SessionOptions()
@@ -49,15 +58,17 @@ def load_graph(
     except Exception as error:  # Its errors share no base class.
         raise ModelError(f"onnxruntime can't load the network with {name}: {error}") from error
     if session.get_providers()[0] != name:
-        raise ModelError(f"onnxruntime could not start {name}. Check its libraries.")
+        raise ModelError(f"onnxruntime could not start {name}.")
     return session
 
 
 class Session:
-    """A graph with one input, on the CPU. Threads may run it at once."""
+    """A graph with one input. Threads may run it at once."""
 
-    def __init__(self, graph: bytes, weights: Path, threads: int) -> None:
-        self._session = load_graph(graph, weights, (_CPU, {}), threads)
+    def __init__(
+        self, graph: bytes, weights: Path, threads: int, provider: Provider = (_CPU, {})
+    ) -> None:
+        self._session = load_graph(graph, weights, provider, threads)
         self._input = self._session.get_inputs()[0].name
 
     def outputs(self, batch: NDArray[Any]) -> list[NDArray[np.float32]]:

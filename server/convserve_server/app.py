@@ -43,6 +43,7 @@ class Settings:
     port: int
     device: str  # auto, cpu, cuda or cuda:N.
     precision: Literal["fp32", "fast"]
+    cuda_fast_path: bool
     max_queue: int
 
 
@@ -69,7 +70,9 @@ async def _serve(settings: Settings) -> None:
             await status.set(name, value)
 
     async def load_and_serve() -> None:
-        engines = Engines(settings.device, settings.precision == "fast", cores, decoders)
+        engines = Engines(
+            settings.device, settings.precision, settings.cuda_fast_path, cores, decoders
+        )
         sources = await find_sources(settings.models)
         models = [await asyncio.to_thread(load_model, source, engines) for source in sources]
         service.open(Repository(models))

@@ -9,7 +9,6 @@ from convserve_models.bundle import Bundle
 from convserve_models.imaging import ImageSource
 from convserve_models.runtime import MAX_BATCH
 from convserve_server.decoder_pool import DecoderPool
-from convserve_server.decoding import decode_batch
 from convserve_server.engine import Inference
 
 # A batch takes about this long at most, as its first image waits for its last. But every batch
@@ -36,7 +35,7 @@ class CpuEngine:
         allowed = max(_BATCH_SECONDS, size * _BATCH_SECONDS_PER_WEIGHT_BYTE)
         self.max_batch = max(1, min(MAX_BATCH, int(allowed / seconds)))
         needs_helpers = cores > 1 and cores / seconds > _MAX_THREADED_RATE
-        self._decode_under_load = decoders.decode if needs_helpers else decode_batch
+        self._decoders = decoders if needs_helpers else DecoderPool(limit=0)
         if cores > 1 and seconds > _MIN_SHARED_SECONDS:
             # A session's thread count is fixed, so this takes a second copy of the weights.
             self._when_alone = bundle.session(precision, threads=cores)
@@ -45,8 +44,7 @@ class CpuEngine:
         self._bundle.check_answers(self.precision, self.device, self._under_load.run_each)
 
     def infer(self, images: Sequence[ImageSource], alone: bool) -> Inference:
-        decode = decode_batch if alone and len(images) == 1 else self._decode_under_load
-        pixels, failures = decode(images, self._recipe)
+        pixels, failures = self._decoders.decode(images, self._recipe, alone)
         decoded_at = time.perf_counter()
         session = self._when_alone if alone else self._under_load
         return Inference(session.run(pixels) if len(pixels) else None, failures, decoded_at)

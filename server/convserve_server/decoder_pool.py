@@ -30,8 +30,12 @@ class DecoderPool:
         self._vacancies = threading.Semaphore(limit)
         self._idle: list[_Helper] = []
 
-    def decode(self, images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
+    def decode(
+        self, images: Sequence[ImageSource], recipe: Preprocessing, alone: bool = False
+    ) -> Decoded:
         """Never waits for a helper: if none is free, the calling thread does the work."""
+        if alone and len(images) == 1:  # With nobody else after the GIL, a helper is a detour.
+            return decode_batch(images, recipe)
         try:
             helper = self._idle.pop()
         except IndexError:

@@ -7,8 +7,10 @@ from pathlib import Path
 import onnxruntime
 
 from convserve_models.bundle import Bundle
-from convserve_models.errors import ModelError
+from convserve_models.runtime import CUDA, Session, cuda_provider
 from convserve_server.cpu_engine import CpuEngine
+from convserve_server.cuda_engine import CudaEngine
+from convserve_server.cuda_fast_engine import CudaFastEngine
 from convserve_server.decoder_pool import DecoderPool
 from convserve_server.engine import Engine
 from convserve_server.errors import ServeError
@@ -26,9 +28,12 @@ _REINSTALL = (
 class Engines:
     """Makes an engine for each bundle. `device` is auto, cpu, cuda or cuda:N."""
 
-    def __init__(self, device: str, fast: bool, cores: int, decoders: DecoderPool) -> None:
+    def __init__(
+        self, device: str, precision: str, cuda_fast_path: bool, cores: int, decoders: DecoderPool
+    ) -> None:
         self._kind, _, index = device.partition(":")
-        self._gpu, self._fast, self._cores, self._decoders = int(index or 0), fast, cores, decoders
+        self._gpu, self._fast = int(index or 0), precision == "fast"
+        self._cuda_fast_path, self._cores, self._decoders = cuda_fast_path, cores, decoders
 
     def open(self, bundle: Bundle) -> Engine:
         if self._kind != "cpu":
@@ -42,37 +47,25 @@ class Engines:
         return CpuEngine(bundle, self._precision(bundle, "cpu"), self._cores, self._decoders)
 
     def _on_cuda(self, bundle: Bundle) -> Engine:
-        installed = {
-            package.name for package in importlib.metadata.distributions(name="onnxruntime")
-        }
-        has_provider = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-        if not has_provider:
-            overwritten = installed and any(
-                importlib.metadata.distributions(name="onnxruntime-gpu")
-            )
-            cause = (
-                "onnxruntime has overwritten onnxruntime-gpu"
-                if overwritten
-                else "This onnxruntime has no CUDA provider"
-            )
+        if CUDA not in onnxruntime.get_available_providers():
+            cause = "This onnxruntime has no CUDA provider"
+            if any(importlib.metadata.distributions(name="onnxruntime-gpu")):
+                cause = "onnxruntime has overwritten onnxruntime-gpu"
             raise _NoCudaError(f"{cause}. {_REINSTALL}.")
+        precision, shared = self._precision(bundle, "cuda"), (self._cores, self._decoders)
         try:
-            import cupy
-
-            if self._gpu >= (count := cupy.cuda.runtime.getDeviceCount()):
-                raise _NoCudaError(f"There is no GPU {self._gpu}: the highest is cuda:{count - 1}.")
-            from convserve_server.cuda_engine import CudaEngine
-
-            precision = self._precision(bundle, "cuda")
-            return CudaEngine(bundle, precision, self._gpu, self._cores, self._decoders)
+            if self._cuda_fast_path:
+                return CudaFastEngine.on_gpu(bundle, precision, self._gpu, *shared)
+            graph, weights = bundle.pixels_graph(precision), bundle.weights(precision)
+            session = Session(graph, weights, threads=1, provider=cuda_provider(self._gpu))
+            return CudaEngine(bundle, precision, session, *shared)
         except ImportError as error:
             raise _NoCudaError(f"A library is missing ({error}). {_REINSTALL}.") from error
-        except (_NoCudaError, ModelError) as error:
-            raise _NoCudaError(str(error)) from error
         except Exception as error:  # Three libraries, whose errors share no base class.
             raise _NoCudaError(
-                f"It failed with: {error}. Check that `nvidia-smi` shows the GPU, with free memory "
-                "and a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not hide it."
+                f"{str(error).rstrip('.')}. Check that `nvidia-smi` shows GPU {self._gpu}, with "
+                "free memory and a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not "
+                "hide it."
             ) from error
 
     def _precision(self, bundle: Bundle, device: str) -> str:

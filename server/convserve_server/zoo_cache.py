@@ -1,6 +1,7 @@
 """Bundles of zoo models, exported on first use by a subprocess so that torch stays out of here."""
 
 import asyncio
+import contextlib
 import hashlib
 import importlib.util
 import logging
@@ -51,7 +52,8 @@ async def cached_bundle(model: ZooModel) -> Path:
     try:
         await process.wait()
     except asyncio.CancelledError:
-        process.terminate()
+        with contextlib.suppress(ProcessLookupError):  # Ctrl-C reaches it too.
+            process.terminate()
         await process.wait()
         raise
     # The folder decides, not the exit code: another server may have got there first.

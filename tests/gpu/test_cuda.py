@@ -1,4 +1,4 @@
-"""These need a GPU and the `cuda` extra. tests/models/test_cuda_plan.py has what needs neither."""
+"""These need a GPU and the `cuda` extra. Those named test_cuda_* elsewhere need neither."""
 
 import contextlib
 import random
@@ -22,6 +22,13 @@ pytestmark = pytest.mark.gpu
 cat = Image.open(CAT).convert("RGB")
 
 
+@pytest.fixture(scope="module", autouse=True, params=["0", "1"], ids=["plain", "fast path"])
+def path(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONVSERVE_CUDA_FAST_PATH", request.param)
+        yield
+
+
 @contextlib.contextmanager
 def connected(*arguments):
     with serving(*arguments) as server, Client(server.target) as client:
@@ -29,7 +36,7 @@ def connected(*arguments):
 
 
 @pytest.fixture(scope="module")
-def fast(shades_bundle, lenet_bundle):
+def fast(path, shades_bundle, lenet_bundle):
     with connected(
         shades_bundle, lenet_bundle, "--device", "auto", "--precision", "fast"
     ) as client:
@@ -140,7 +147,7 @@ def test_an_unusable_gpu_is_refused_or_said_loudly(shades_bundle):
     assert_refused(
         convserve(*serve, "cuda", env=hidden), "CUDA can't be used", "CUDA_VISIBLE_DEVICES"
     )
-    assert_refused(convserve(*serve, "cuda:99"), "no GPU 99")
+    assert_refused(convserve(*serve, "cuda:99"), "GPU 99")
     with serving(shades_bundle, "--device", "auto", env=hidden) as server:
         assert "A GPU IS PRESENT BUT CAN'T BE USED" in server.log
         assert "fp32 on cpu" in server.log

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from convserve import Client, ConvserveError
-from support import SEVEN, assert_refused, convserve, has_cuda_provider, serving, shade, top1
+from support import ROOT, SEVEN, assert_refused, convserve, has_cuda_provider, serving, shade, top1
 
 
 def test_it_listens_on_loopback_alone(server):
@@ -114,3 +114,14 @@ Session.run = failing
             assert "no longer works on cpu: secret detail" in server.log
         else:
             assert top1([client.classify(shade(1))]) == [1]
+
+
+@pytest.mark.parametrize(("choice", "precision"), [("fp32", "fp32"), ("fast", "int8")])
+def test_a_bundle_of_format_1_still_serves(choice, precision):
+    """The fixture was written by the first release. Never export it again."""
+    with (
+        serving(ROOT / "tests/bundles/format-1", "--precision", choice) as server,
+        Client(server.target) as client,
+    ):
+        result = client.classify(shade(9))
+    assert (result.precision, result.predictions[0].label) == (precision, "shade 9")

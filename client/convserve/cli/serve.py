@@ -56,6 +56,11 @@ def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
     default=1024,
     help="Images held at once. Calls past that are refused, and streams wait.",
 )
+@click.option(
+    "--cuda-fast-path",
+    is_flag=True,
+    help="Experimental: CUDA graphs, and decoding and resizing on the GPU.",
+)
 def serve(**options: Any) -> None:
     """Serve models over gRPC.
 

@@ -9,8 +9,8 @@ import cupyx
 import numpy as np
 import onnxruntime
 
-from convserve_models.cuda.plan import GRAPH_SIZES, padded_size
-from convserve_models.runtime import MAX_BATCH, Logits, load_graph
+from convserve_models.cuda.plan import PADDED_SIZES, padded_size
+from convserve_models.runtime import MAX_BATCH, Logits, cuda_provider, load_graph
 
 _RUNS_TO_CAPTURE = 3
 
@@ -54,19 +54,17 @@ class CudaNetwork:
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._pixels = cupy.empty((MAX_BATCH, *shape), np.uint8)
         self._logits = cupy.empty((MAX_BATCH, self._classes), np.float32)
-        settings = {
-            "device_id": gpu,
-            "user_compute_stream": str(self._stream.ptr),
-            "enable_cuda_graph": 1,
-            "use_tf32": 0,  # TF32 keeps 10 bits, which is not PyTorch's FP32 answer.
-            "prefer_nhwc": int(half),  # What tensor cores take. FP32 is slower that way.
-            "fuse_conv_bias": int(half),
-        }
-        onnxruntime.preload_dlls()
-        self._session = load_graph(graph, weights, ("CUDAExecutionProvider", settings), threads=1)
+        provider = cuda_provider(
+            gpu,
+            user_compute_stream=str(self._stream.ptr),
+            enable_cuda_graph=1,
+            prefer_nhwc=int(half),  # The layout that tensor cores take.
+            fuse_conv_bias=int(half),
+        )
+        self._session = load_graph(graph, weights, provider, threads=1)
 
         self._graphs = {}
-        for size in reversed(GRAPH_SIZES):  # The largest first, so the others fit in its memory.
+        for size in reversed(PADDED_SIZES):  # The largest first, so the others fit in its memory.
             binding, options = self._session.io_binding(), onnxruntime.RunOptions()
             for bind, name, array in (
                 (binding.bind_input, "pixels", self._pixels[:size]),

@@ -12,8 +12,8 @@ from convserve_models.imaging.view import stored_view, view_of
 from convserve_models.manifest import Preprocessing
 from convserve_models.runtime import MAX_BATCH
 
-# A CUDA graph is captured for each. Other batches are padded up to the next.
-GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, MAX_BATCH)
+# Each is planned, and on the fast path captured, before serving. Batches are padded to the next.
+PADDED_SIZES = (1, 2, 4, 8, 12, 16, 24, MAX_BATCH)
 
 # Larger raw images are resized on the CPU, which spares pinned memory.
 MAX_RAW_BYTES = 512 * 512 * 3
@@ -50,7 +50,7 @@ def kernel_options(recipe: Preprocessing) -> tuple[str, ...]:
 
 
 def padded_size(images: int) -> int:
-    return next(size for size in GRAPH_SIZES if size >= images)
+    return next(size for size in PADDED_SIZES if size >= images)
 
 
 def unchanged(recipe: Preprocessing) -> Geometry:
