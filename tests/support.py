@@ -88,7 +88,7 @@ def serving(*arguments, env=None, prelude=""):
         finally:
             process.terminate()
             process.wait(60)
-        assert prelude or "Traceback" not in server.log
+        assert prelude or "Traceback" not in server.log, server.log
 
 
 def encode(image, format="PNG", **options):

@@ -92,6 +92,9 @@ async def _serve(settings: Settings) -> None:
     finally:
         await status.enter_graceful_shutdown()
         await server.stop(_DRAIN_SECONDS)
+        # gRPC's tasks for the last calls outlive `stop`, and print a traceback if cancelled.
+        if stragglers := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(stragglers, timeout=1)
         await asyncio.to_thread(batcher.close)
         decoders.close()
 

@@ -218,3 +218,9 @@ def test_ctrl_c_prints_the_results_so_far(options):
 )
 def test_mistaken_options(options, mistake, message):
     assert_refused(convserve(*options, *mistake), message)
+
+
+def test_raw_pixels_get_their_files_answers(server, images):
+    bench = Bench(server.target, "shades", images=images, pixels=16, duration=0.3, warmup=0)
+    report = bench.run(ClosedLoop(2))
+    assert (report.errors, report.top1) == (0, 0.8)

@@ -37,13 +37,13 @@ class Recording:
 
     def run(self, batch, rows=None, stream=None):
         self.sizes.add(len(batch))
-        return self.session.run(batch)
+        return self.session.run(batch[:rows])
 
 
 class PillowStage:
     """Refuses JPEGs that are 13 pixels wide, as a GPU's decoder may refuse any."""
 
-    stream, decoded = None, 0
+    stream, decoded, batch = None, 0, np.zeros((32, 16, 16, 3), np.uint8)
 
     def begin(self):
         self.rows = {}
@@ -59,7 +59,8 @@ class PillowStage:
         return [n for n, *_ in jpegs if n not in taken]
 
     def send(self):
-        self.batch = np.array([self.rows[n].resize((16, 16)) for n in sorted(self.rows)])
+        for place, number in enumerate(sorted(self.rows)):
+            self.batch[place] = self.rows[number].resize((16, 16))
         return sorted(self.rows)
 
 
