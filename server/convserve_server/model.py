@@ -66,10 +66,8 @@ class Model:
             times = (decoded - started) * 1e3, (time.perf_counter() - decoded) * 1e3
             for number, classes, probabilities in zip(good, *ranked, strict=True):
                 _, top_k, admitted_at = jobs[number]
-                best, queue_ms = (
-                    (classes[:top_k], probabilities[:top_k]),
-                    (started - admitted_at) * 1e3,
-                )
+                best = classes[:top_k], probabilities[:top_k]
+                queue_ms = (started - admitted_at) * 1e3
                 outcomes[number] = Answer(self, *best, len(good), queue_ms, *times)
         return [outcomes[number] for number in range(len(jobs))]
 

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from convserve_models.export.draft import TOLERANCES, Draft, synthetic_images
 from convserve_models.export.graph import with_outputs
 from convserve_models.progress import Progress
+from convserve_models.rewriting import rebuilt
 from convserve_models.runtime import logit_distance
 
 _IMAGES = 4
@@ -55,5 +56,4 @@ def _halved(plain: onnx.ModelProto) -> onnx.ModelProto:
                     nodes.append(helper.make_node("Cast", [name], [cast], to=kind))
                     casts.add(cast)
         nodes.append(node)
-    halved = helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
-    return helper.make_model(halved, opset_imports=plain.opset_import, ir_version=plain.ir_version)
+    return rebuilt(plain, nodes, graph.initializer)

@@ -12,6 +12,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from convserve_models.manifest import Preprocessing
+from convserve_models.rewriting import rebuilt
 
 _OPSET = 20
 _INLINE_BYTES = 64  # Shape inference has to read small tensors, such as Reshape's, in the graph.
@@ -87,12 +88,7 @@ def save_weights(model: onnx.ModelProto, weights: Path) -> onnx.ModelProto:
                     ],
                 )
             tensors.append(tensor)
-    return helper.make_model(
-        helper.make_graph(source.node, source.name, source.input, source.output, tensors),
-        opset_imports=model.opset_import,
-        ir_version=model.ir_version,
-        producer_name="convserve",
-    )
+    return rebuilt(model, source.node, tensors)
 
 
 def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.ModelProto:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from convserve_models.quantize.weights import quantize_weights
+from convserve_models.rewriting import rebuilt
 
 Range = tuple[float, float]  # The lowest and the highest value to represent. It includes zero.
 
@@ -102,11 +103,7 @@ class Quantizer:
 
         used = {name for node in builder.nodes for name in node.input}
         constants = builder.constants + [t for t in graph.initializer if t.name in used]
-        return helper.make_model(
-            helper.make_graph(builder.nodes, graph.name, graph.input, graph.output, constants),
-            opset_imports=self._model.opset_import,
-            ir_version=self._model.ir_version,
-        )
+        return rebuilt(self._model, builder.nodes, constants)
 
 
 def _grid(low: float, high: float) -> _Grid:
