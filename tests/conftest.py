@@ -8,7 +8,8 @@ from convserve import Client
 from convserve_models.errors import ModelError
 from convserve_models.zoo import zoo_model
 from convserve_models.zoo.weights import fetch_published
-from support import ROOT, convserve, export_network, has_cuda_provider, serving, shade_network
+from networks import export_network, shade_network
+from support import ROOT, convserve, has_cuda_provider, serving
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")

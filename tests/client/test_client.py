@@ -15,7 +15,8 @@ from PIL import Image
 
 import convserve
 from convserve import AsyncClient, Client
-from support import CAT, SEVEN, SHADES, encode, serving, shade, top1
+from networks import SHADES
+from support import CAT, SEVEN, encode, serving, shade, top1
 
 
 class Blocking:

@@ -15,7 +15,8 @@ from convserve_models.cuda import plan
 from convserve_models.imaging import RawImage, prepare
 from convserve_models.presets import PRESETS
 from convserve_proto.datasets import find_images
-from support import CAT, SEVEN, SHADES, assert_refused, convserve, encode, serving, shade, top1
+from networks import SHADES
+from support import CAT, SEVEN, assert_refused, convserve, encode, serving, shade, top1
 
 pytestmark = pytest.mark.gpu
 

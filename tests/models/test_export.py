@@ -12,7 +12,8 @@ from convserve_models.errors import ModelError
 from convserve_models.export.destination import staged
 from convserve_models.export.source import zoo_classifier
 from convserve_models.progress import Progress
-from support import ROOT, encode, export_network, shade_network
+from networks import export_network, shade_network
+from support import ROOT, encode
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ from convserve_models.quantize.ranges import candidate_ranges
 from convserve_models.quantize.samples import split_samples
 from convserve_models.quantize.weights import quantize_weights
 from convserve_proto.datasets import DatasetError
-from support import SHADE_RECIPE, encode
+from networks import SHADE_RECIPE
+from support import encode
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(1, 3), st.integers(1, 3))
 

@@ -7,7 +7,8 @@ import pytest
 from convserve_models.imaging import RawImage
 from convserve_server import decoder_pool
 from convserve_server.decoding import decode_batch
-from support import SHADE_RECIPE, shade
+from networks import SHADE_RECIPE
+from support import shade
 
 IMAGES = [shade(1), b"bad", RawImage(1, 1, 3, b"abc"), shade(2)]
 

@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
-from support import SHADES, serving, shade, shade_network
+from networks import SHADES, shade_network
+from support import serving, shade
 
 QUERY = pb.Query(model="shades")
 Status = grpc.StatusCode
