@@ -4,6 +4,8 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
+import png
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -13,6 +15,7 @@ from torchvision import transforms
 
 from convserve_models.errors import ImageError
 from convserve_models.imaging import RawImage, assemble, prepare
+from convserve_models.imaging.picture import open_picture
 from convserve_models.presets import PRESETS
 from support import CAT, encode
 
@@ -58,6 +61,7 @@ def test_pixels_are_torchvisions_at_any_size(width, height, preset):
         ("PNG", (301, 450)),
         ("TIFF", (451, 300)),
         ("WEBP", (451, 300)),
+        ("TIFF", (2403, 2051)),
     ],
 )
 def test_exif_orientation_and_reduced_decoding_keep_the_crop(orientation, format, size):
@@ -88,12 +92,64 @@ def test_real_files_in_every_orientation(data):
         ("1", "PNG", {}),
         ("RGB", "BMP", {}),
         ("RGB", "AVIF", {}),
+        ("RGB", "HEIF", {}),
+        ("RGB", "WEBP", {"save_all": True, "append_images": [cat.rotate(90)]}),
+        ("CMYK", "TIFF", {"compression": "tiff_lzw"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_formats_and_modes(mode, format, options):
     data = encode(cat.convert(mode), format, **options)
     assert difference(prepare(data, IMAGENET), torchvision_pixels(opened(data))).mean() < 0.5
+
+
+@pytest.mark.parametrize("format", ["HEIF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_phones_formats_are_turned_once(format, orientation):
+    """They store the turn in the container, and may repeat it in EXIF."""
+    stored = cat.resize((96, 64))
+    stored.getexif()[0x0112] = orientation
+    data = encode(stored, format, exif=stored.getexif().tobytes(), quality=90)
+    reference = torchvision_pixels(ImageOps.exif_transpose(stored))
+    assert difference(prepare(data, IMAGENET), reference).mean() < 3
+
+
+def test_a_ten_bit_heic_is_scaled():
+    deep = np.asarray(cat.resize((96, 64))).astype(np.uint16) * 257
+    pillow_heif.from_bytes("RGB;16", (96, 64), deep.tobytes()).save(
+        file := io.BytesIO(), quality=90
+    )
+    reference = torchvision_pixels(cat.resize((96, 64)))
+    assert difference(prepare(file.getvalue(), IMAGENET), reference).mean() < 3
+
+
+def assert_shown_as_pypng_reads_it(data):
+    width, height, rows, info = png.Reader(bytes=data).asRGBA()
+    rgba = np.array(list(rows)).reshape(height, width, 4) / (2 ** info["bitdepth"] - 1)
+    over_white = 255 * (rgba[..., :3] * rgba[..., 3:] + 1 - rgba[..., 3:])
+    assert np.abs(open_picture(data, 3).decode(1)[0] - over_white).max() < 2
+
+
+def test_pngsuite(data):
+    files = sorted(data.glob("pngsuite/*.png"))
+    assert len(files) > 40
+    for path in files:
+        assert_shown_as_pypng_reads_it(path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("channels", "depth"), [(1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (3, 8), (3, 16)]
+)
+def test_a_transparent_colour_at_any_depth(channels, depth):
+    key, other = (2**depth // 5 or depth - 1,) * channels, (2 ** (depth - 1),) * channels
+    writer = png.Writer(2, 1, greyscale=channels == 1, bitdepth=depth, transparent=key)
+    writer.write(file := io.BytesIO(), [key + other])
+    assert_shown_as_pypng_reads_it(file.getvalue())
+
+
+def test_a_cmyk_jpeg_is_not_inverted():
+    red = encode(Image.new("CMYK", (32, 32), (0, 255, 255, 0)), "JPEG")
+    assert difference(prepare(red, IMAGENET), (255, 0, 0)).max() <= 2
 
 
 def test_harmless_flaws_that_strict_decoding_refuses():
@@ -134,7 +190,12 @@ def png_claiming(width, height):
     [
         (b"", "empty"),
         (b"<html>Not found</html>", "not a JPEG"),
-        (b"\0\0\0\x18ftypheic" + bytes(40), "HEIC"),
+        (b"\0\0\0\x18ftypheic" + bytes(40), "header is damaged"),
+        *(
+            (encode(cat, kind)[:10_000], "damaged")
+            for kind in ("HEIF", "AVIF", "WEBP", "GIF", "BMP")
+        ),
+        (encode(cat, "JPEG", progressive=True) + b"\xff\xda\0" * 100, "100 scans"),
         (encode(cat, "JPEG")[:6000], "cut short"),
         (encode(cat)[:60_000], "cut short"),
         (png_claiming(12_000, 12_000), "too large"),
@@ -154,7 +215,7 @@ def test_refusals_name_their_cause(source, cause):
 
 
 @given(
-    st.sampled_from(["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF"]),
+    st.sampled_from(["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF"]),
     st.lists(st.tuples(st.integers(0, 700), st.integers(0, 255)), min_size=1, max_size=4),
 )
 @pytest.mark.filterwarnings("ignore")

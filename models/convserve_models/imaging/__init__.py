@@ -4,20 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from convserve_models.imaging.budget import PixelBudget
 from convserve_models.imaging.digit import frame_digits, render_page
-from convserve_models.imaging.picture import ImageSource, Pixels, RawImage, open_picture
+from convserve_models.imaging.picture import MAX_PIXELS, ImageSource, Pixels, RawImage, open_picture
 from convserve_models.imaging.view import render, view_of
 from convserve_models.manifest import Preprocessing
 
 __all__ = ["ImageSource", "Pixels", "RawImage", "assemble", "decode", "prepare"]
 
+PROCESS_BUDGET = PixelBudget(MAX_PIXELS)
 
-def decode(source: ImageSource, recipe: Preprocessing) -> Pixels:
+
+def decode(
+    source: ImageSource, recipe: Preprocessing, budget: PixelBudget = PROCESS_BUDGET
+) -> Pixels:
     """The step that one image can fail, with ImageError. Its heavy parts release the GIL."""
-    picture = open_picture(source, recipe.channels)
-    if recipe.fit == "digit":
-        return render_page(picture)
-    return render(picture, view_of(*picture.upright_size, recipe))
+    with budget.for_one_picture() as reserve:
+        picture = open_picture(source, recipe.channels, reserve)
+        if recipe.fit == "digit":
+            return render_page(picture)
+        return render(picture, view_of(*picture.upright_size, recipe))
 
 
 def assemble(decoded: Sequence[Pixels], recipe: Preprocessing) -> Pixels:

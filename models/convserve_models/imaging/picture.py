@@ -6,22 +6,26 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pillow_heif
 import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convserve_models.errors import ImageError
+from convserve_models.imaging.budget import SMALL_PIXELS, Reserve
+from convserve_models.imaging.visible import MODES, visible
 
 Pixels = NDArray[np.uint8]  # Height, width, channels.
 
 MAX_PIXELS = 128_000_000
 MAX_SIDE = 65_535
 _LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: scale it down."
+_MAX_SCANS = 100  # Encoders write about 10. Each takes a few bytes, and a pass over every pixel.
 
 # Listed, since some of Pillow's other readers start outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
-_RAW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 class RawImage(NamedTuple):
@@ -71,54 +75,65 @@ class Picture(NamedTuple):
         return (height, width) if self.orientation.transpose else (width, height)
 
 
-def open_picture(source: ImageSource, channels: int) -> Picture:
+def open_picture(source: ImageSource, channels: int, reserve: Reserve = lambda _: None) -> Picture:
     if isinstance(source, RawImage):
-        return _decoded(_raw_pixels(source, channels), _UPRIGHT)
+        return _raw_picture(source, channels, reserve)
     if not source:
         raise ImageError("The image is empty (0 bytes).")
+    image = _read_header(source)
+    if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+        return _jpeg_picture(source, image, channels, reserve)
+    reserve(image.width * image.height)
     with _explained(source):
-        image = _read_header(source)
-        if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
-            return _jpeg_picture(source, image, channels)
         # Pixels first: Pillow turns a TIFF upright as it loads, and then drops the tag.
-        return _decoded(_visible_pixels(image, channels), _orientation(image))
+        return _pillow_picture(visible(image, channels), _orientation(image))
 
 
 def open_plain_jpeg(source: bytes) -> Picture | None:
     """Only a whole, baseline, grey or YCbCr JPEG: one on which any two decoders agree."""
     if not (source.startswith(b"\xff\xd8") and source.endswith(b"\xff\xd9")):
         return None
-    with _explained(source):
-        image = _read_header(source)
+    image = _read_header(source)
     components = [component[0] for component in getattr(image, "layer", ())]
     ycbcr = components == [1, 2, 3] and image.info.get("adobe_transform", 1) == 1
     plain = (ycbcr or len(components) == 1) and "progressive" not in image.info
-    return _jpeg_picture(source, image, 3) if plain else None
+    return _jpeg_picture(source, image, 3, lambda _: None) if plain else None
 
 
 def _read_header(source: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(source), formats=_FORMATS)
+    with _explained(source):
+        image = Image.open(io.BytesIO(source), formats=_FORMATS)
     _check_size(*image.size)
+    if "progressive" in image.info and source.count(b"\xff\xda\0") > _MAX_SCANS:
+        raise ImageError(f"The JPEG has over {_MAX_SCANS} scans. Save it as an ordinary JPEG.")
     return image
 
 
-def _jpeg_picture(source: bytes, image: Image.Image, channels: int) -> Picture:
+def _jpeg_picture(source: bytes, image: Image.Image, channels: int, reserve: Reserve) -> Picture:
     def decode_jpeg(reduction: int) -> tuple[Pixels, int]:
         width, height = (-(-side // reduction) for side in image.size)
+        # A progressive file's coefficients are all held, whatever the reduction.
+        reserve(image.width * image.height if "progressive" in image.info else width * height)
         space = "RGB" if channels == 3 else "GRAY"
-        try:
+        with contextlib.suppress(ValueError):
             pixels = simplejpeg.decode_jpeg(source, space, min_height=height, min_width=width)
-        except ValueError:
-            # Strict decoding also refuses harmless flaws. Pillow tells them from lost pixels.
-            with _explained(source):
-                return _visible_pixels(image, channels), 1
-        return pixels, reduction
+            return pixels, reduction
+        # Strict decoding also refuses harmless flaws. Pillow tells them from lost pixels.
+        reserve(image.width * image.height)
+        with _explained(source):
+            return _pillow_picture(visible(image, channels), _UPRIGHT).decode(reduction)
 
     return Picture(image.size, _orientation(image), decode_jpeg)
 
 
-def _decoded(pixels: Pixels, orientation: Orientation) -> Picture:
-    return Picture((pixels.shape[1], pixels.shape[0]), orientation, lambda _: (pixels, 1))
+def _pillow_picture(image: Image.Image, orientation: Orientation) -> Picture:
+    def pixels(reduction: int) -> tuple[Pixels, int]:
+        if image.width * image.height <= SMALL_PIXELS:
+            reduction = 1  # Copying it whole is cheap, and exact.
+        array = np.asarray(image.reduce(reduction) if reduction > 1 else image)
+        return array.reshape(*array.shape[:2], -1), reduction
+
+    return Picture(image.size, orientation, pixels)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -128,8 +143,8 @@ def _check_size(width: int, height: int) -> None:
         raise ImageError(f"The image is too large ({width}x{height} pixels). {_LIMITS}")
 
 
-def _raw_pixels(raw: RawImage, channels: int) -> Pixels:
-    if raw.channels not in _RAW_MODES:
+def _raw_picture(raw: RawImage, channels: int, reserve: Reserve) -> Picture:
+    if raw.channels not in MODES:
         raise ImageError(
             f"Raw pixels have 1 (grey), 3 (RGB) or 4 (RGBA) channels, not {raw.channels}."
         )
@@ -140,30 +155,13 @@ def _raw_pixels(raw: RawImage, channels: int) -> Pixels:
             f"Raw pixels of height {raw.height}, width {raw.width} and {raw.channels} channels "
             f"take {expected:,} bytes, one for each sample, but {len(raw.data):,} were sent."
         )
+    reserve(raw.width * raw.height)
+    size = raw.width, raw.height
     if raw.channels == channels:
-        return np.frombuffer(raw.data, np.uint8).reshape(raw.height, raw.width, channels)
-    image = Image.frombytes(_RAW_MODES[raw.channels], (raw.width, raw.height), raw.data)
-    return _visible_pixels(image, channels)
-
-
-def _visible_pixels(image: Image.Image, channels: int) -> Pixels:
-    """What a person sees: 8 bits a sample, and anything transparent shown over white."""
-    if image.mode in ("I", "F"):
-        raise ImageError(
-            "The image has signed, 32-bit or floating-point samples, whose range is unknown. "
-            "Save it with 8 or 16 unsigned bits a sample."
-        )
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips instead of scaling.
-        deep = np.asarray(image)
-        hidden = deep == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(hidden, 255, deep >> 8).astype(np.uint8))
-    elif image.has_transparency_data:
-        layer = image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(layer, mask=layer)
-    mode = _RAW_MODES[channels]
-    pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-    return pixels.reshape(*pixels.shape[:2], channels)
+        pixels = np.frombuffer(raw.data, np.uint8).reshape(raw.height, raw.width, channels)
+        return Picture(size, _UPRIGHT, lambda _: (pixels, 1))
+    image = Image.frombytes(MODES[raw.channels], size, raw.data)
+    return _pillow_picture(visible(image, channels), _UPRIGHT)
 
 
 def _orientation(image: Image.Image) -> Orientation:
@@ -183,11 +181,11 @@ def _explained(data: bytes) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise ImageError(f"The image is too large. {_LIMITS}") from error
     except UnidentifiedImageError as error:
-        if data[4:12] in _HEIF_BRANDS:
-            raise ImageError("HEIC images can't be read. Convert it to JPEG.") from error
         raise ImageError(
-            "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF image, or its header is "
-            f"damaged. It starts with {data[:12]!r}."
+            "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC image, or its header "
+            f"is damaged. It starts with {data[:12]!r}."
         ) from error
     except Exception as error:
-        raise ImageError(f"The image is damaged or cut short: {error}.") from error
+        raise ImageError(
+            f"The image is damaged or cut short: {str(error).strip()[:200]}."
+        ) from error

@@ -1,0 +1,41 @@
+"""From any of Pillow's modes to what a person sees."""
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
+
+from convserve_models.errors import ImageError
+
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
+
+# Pillow scales these PNG samples to 8 bits, but not the colour that stands for transparency.
+_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+
+
+def visible(image: Image.Image, channels: int) -> Image.Image:
+    """Loaded, with 8 bits a sample, and with anything transparent shown over white."""
+    if image.mode in ("I", "F"):
+        raise ImageError(
+            "The image has signed, 32-bit or floating-point samples, whose range is unknown. "
+            "Save it with 8 or 16 unsigned bits a sample."
+        )
+    if isinstance(image, PngImageFile) and "transparency" in image.info and image.tile:
+        _scale_transparent_colour(image)
+    image.load()
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips instead of scaling.
+        deep = np.asarray(image)
+        hidden = deep == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(hidden, 255, deep >> 8).astype(np.uint8))
+    elif image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == MODES[channels] else image.convert(MODES[channels])
+
+
+def _scale_transparent_colour(image: PngImageFile) -> None:
+    if scale := _KEY_SCALES.get(str(image.tile[0].args)):
+        key = image.info["transparency"]
+        image.info["transparency"] = (
+            tuple(int(value * scale) for value in key) if isinstance(key, tuple) else key * scale
+        )
