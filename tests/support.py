@@ -19,6 +19,7 @@ from convserve_models import runtime
 ROOT = Path(__file__).parent.parent
 CAT, SEVEN = ROOT / "examples/cat.png", ROOT / "examples/seven.png"
 CONVSERVE = [sys.executable, "-m", "convserve"]
+SERVER_ENV = {"CONVSERVE_PORT": "0", "CONVSERVE_HTTP_PORT": "0", "CONVSERVE_DEVICE": "cpu"}
 
 
 def convserve(*arguments, env=None, **options):
@@ -44,6 +45,7 @@ class Server:
     process: subprocess.Popen
     log_file: Path
     target: str = ""
+    url: str = ""
 
     @property
     def log(self):
@@ -58,16 +60,16 @@ def serving(*arguments, env=None, prelude=""):
         process = subprocess.Popen(
             [*command, "serve", *map(str, arguments)],
             stderr=log,
-            env=os.environ | {"CONVSERVE_PORT": "0", "CONVSERVE_DEVICE": "cpu"} | (env or {}),
+            env=os.environ | SERVER_ENV | (env or {}),
         )
         server = Server(process, Path(log.name))
         try:
             deadline = time.monotonic() + 300
-            while not (ready := re.search(r"Ready on (\S+) ", server.log)):
+            while not (ready := re.search(r'Ready on (\S+) .* and on ([^\s"]+)', server.log)):
                 assert process.poll() is None, server.log
                 assert time.monotonic() < deadline, server.log
                 time.sleep(0.02)
-            server.target = ready[1]
+            server.target, server.url = ready.groups()
             yield server
         finally:
             process.terminate()

@@ -3,6 +3,7 @@
 from convserve.async_client import AsyncClient
 from convserve.client import Client
 from convserve.errors import (
+    AuthenticationError,
     ConvserveError,
     DeadlineExceededError,
     InvalidImageError,
@@ -12,9 +13,11 @@ from convserve.errors import (
 )
 from convserve.images import ImageLike
 from convserve.results import ModelInfo, Prediction, Result, Timing
+from convserve.route import Tls
 
 __all__ = [
     "AsyncClient",
+    "AuthenticationError",
     "Client",
     "ConvserveError",
     "DeadlineExceededError",
@@ -26,5 +29,6 @@ __all__ = [
     "Prediction",
     "Result",
     "Timing",
+    "Tls",
     "UnavailableError",
 ]

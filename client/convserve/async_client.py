@@ -1,8 +1,9 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
-from typing import Literal, Self, overload
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import Any, Literal, Self, overload
 
 import grpc
 
@@ -11,26 +12,29 @@ from convserve.bulk import Bulk, check_iterable, stream_ended
 from convserve.errors import ConvserveError
 from convserve.images import ImageLike, to_message
 from convserve.results import ModelInfo, Result
+from convserve.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
+from convserve.route import DEFAULT_TARGET, Route, Target, Tls
+from convserve.stubs import Stubs
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
-from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
 
 Images = Iterable[ImageLike] | AsyncIterable[ImageLike]
+_Responses = asyncio.Queue[pb.ClassifyBatchResponse | ConvserveError]
 
 
 class AsyncClient:
     """`Client` for asyncio, with the same methods. It belongs to the loop that first uses it."""
 
-    def __init__(self, target: str = wire.DEFAULT_TARGET) -> None:
-        self._target, self._options = target, wire.channel_options(target)
-        self._connection: tuple[grpc.aio.Channel, ClassifierStub] | None = None
-
-    @property
-    def _stub(self) -> ClassifierStub:
-        if self._connection is None:  # Made late, as a channel is tied to the running loop.
-            channel = grpc.aio.insecure_channel(self._target, self._options)
-            self._connection = channel, ClassifierStub(channel)
-        return self._connection[1]
+    def __init__(
+        self,
+        target: Target = DEFAULT_TARGET,
+        *,
+        tls: Tls | bool | None = None,
+        api_key: str | None = None,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._replicas = Replicas(Route(target, tls, api_key), retries)
+        self._stubs = Stubs(self._replicas.route, grpc.aio)
 
     async def __aenter__(self) -> Self:
         return self
@@ -39,22 +43,16 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        if self._connection:
-            (channel, _), self._connection = self._connection, None
+        for channel in self._stubs.release():
             await channel.close(None)
 
     async def wait_ready(self, timeout: float = wire.READY_TIMEOUT) -> None:
-        patience = wire.Patience(timeout)
-        while True:
-            with patience.attempt() as seconds:
-                await self.list_models(timeout=seconds)
-                return
-            await asyncio.sleep(patience.PAUSE)
+        with until_ready(self._replicas, timeout) as attempts:
+            await self._call("ListModels", pb.ListModelsRequest(), attempts)
 
     async def list_models(self, *, timeout: float | None = wire.DEFAULT_TIMEOUT) -> list[ModelInfo]:
-        with wire.own_errors(self._target):
-            reply = await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
-        return wire.models_of(reply)
+        attempts = Attempts(self._replicas, timeout)
+        return wire.models_of(await self._call("ListModels", pb.ListModelsRequest(), attempts))
 
     async def classify(
         self,
@@ -70,8 +68,8 @@ class AsyncClient:
         quick = isinstance(image, bytes)
         message = to_message(image) if quick else await asyncio.to_thread(to_message, image)
         request = pb.ClassifyRequest(query=query, image=message)
-        with wire.own_errors(self._target):
-            return wire.result_of(await self._stub.Classify(request, timeout=timeout))
+        attempts = Attempts(self._replicas, timeout)
+        return wire.result_of(await self._call("Classify", request, attempts))
 
     @overload
     def classify_many(
@@ -109,57 +107,83 @@ class AsyncClient:
     ) -> AsyncGenerator[Result | ConvserveError, None]:
         """For `async for`. `images` may be an async iterable too."""
         check_iterable(images)
-        bulk = Bulk(wire.query(model, version, top_k), return_exceptions)
+        bulk = Bulk(wire.query(model, version, top_k), return_exceptions, self._replicas, timeout)
         source = aiter(images) if isinstance(images, AsyncIterable) else _as_async(images)
-        return self._stream(bulk, source, timeout)
+        return self._streams(bulk, source)
 
-    async def _stream(
-        self, bulk: Bulk, images: AsyncIterator[ImageLike], timeout: float | None
+    async def _call(self, method: str, request: object, attempts: Attempts) -> Any:
+        while True:
+            with attempts.next() as (replica, seconds):
+                return await self._stubs.start(replica, method, request, seconds)
+            await asyncio.sleep(attempts.pause)
+
+    async def _streams(
+        self, bulk: Bulk, images: AsyncIterator[ImageLike]
     ) -> AsyncGenerator[Result | ConvserveError, None]:
-        more: asyncio.Queue[bool] = asyncio.Queue()
-        responses: asyncio.Queue[pb.ClassifyBatchResponse | ConvserveError] = asyncio.Queue()
+        while bulk.unfinished():
+            with self._stream(bulk) as (more, responses):
+                while bulk.unfinished():
+                    if bulk.has_room and responses.empty():
+                        await _add_next(bulk, images)
+                        more.set()
+                    elif isinstance(response := await _next(responses, bulk), ConvserveError):
+                        await asyncio.sleep(bulk.pause_after(response))
+                        break
+                    else:
+                        bulk.receive(response)
+                    for outcome in bulk.ready():
+                        yield outcome
 
-        async def send() -> AsyncIterator[pb.ClassifyBatchRequest]:
-            while await more.get():
-                while request := bulk.next_request():
-                    yield request
+    @contextlib.contextmanager
+    def _stream(self, bulk: Bulk) -> Iterator[tuple[asyncio.Event, _Responses]]:
+        """Yields the sign that there is more to send, and the responses, which end in an error."""
+        more, responses = asyncio.Event(), _Responses()
+        replica, next_request = bulk.new_stream()
+
+        async def send() -> None:
+            # A write fails only when the call has, and reading then gives the reason.
+            with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+                while True:
+                    more.clear()
+                    while request := next_request():
+                        await call.write(request)
+                    await more.wait()
 
         async def receive() -> None:
             try:
-                with wire.own_errors(self._target):
-                    async for response in call:
+                with wire.own_errors(bulk.address):
+                    while (response := await call.read()) is not grpc.aio.EOF:
                         responses.put_nowait(response)
-                responses.put_nowait(stream_ended(self._target))
+                responses.put_nowait(stream_ended(bulk.address))
             except ConvserveError as error:
                 responses.put_nowait(error)
 
-        call = self._stub.ClassifyStream(send())
-        receiver = asyncio.create_task(receive())
+        call = self._stubs.start(replica, "ClassifyStream", None)
+        tasks = asyncio.create_task(send()), asyncio.create_task(receive())
         try:
-            while bulk.unfinished():
-                if bulk.has_room and responses.empty():
-                    try:
-                        image = await anext(images)
-                    except Exception as reason:
-                        bulk.end(reason)
-                        continue
-                    if isinstance(image, bytes):
-                        bulk.add(image)
-                    else:
-                        await asyncio.to_thread(bulk.add, image)
-                    more.put_nowait(True)
-                else:
-                    try:
-                        async with asyncio.timeout(timeout):
-                            bulk.receive(await responses.get())
-                    except TimeoutError:
-                        raise wire.timed_out(self._target) from None
-                for outcome in bulk.ready():
-                    yield outcome
+            yield more, responses
         finally:
-            receiver.cancel()
-            call.cancel()
-            more.put_nowait(False)
+            for work in (*tasks, call):
+                work.cancel()
+
+
+async def _add_next(bulk: Bulk, images: AsyncIterator[ImageLike]) -> None:
+    try:
+        image = await anext(images)
+    except Exception as reason:
+        return bulk.end(reason)
+    if isinstance(image, bytes):
+        bulk.add(image)
+    else:
+        await asyncio.to_thread(bulk.add, image)
+
+
+async def _next(responses: _Responses, bulk: Bulk) -> pb.ClassifyBatchResponse | ConvserveError:
+    try:
+        async with asyncio.timeout(bulk.timeout):
+            return await responses.get()
+    except TimeoutError:
+        raise wire.timed_out(bulk.address) from None
 
 
 async def _as_async(images: Iterable[ImageLike]) -> AsyncIterator[ImageLike]:

@@ -1,13 +1,16 @@
 """The logic of `classify_many`, with no I/O, so that both clients share it."""
 
+import functools
+import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from convserve import wire
-from convserve.errors import ConvserveError, InvalidImageError
+from convserve.errors import ConvserveError, InvalidImageError, UnavailableError
 from convserve.images import ImageLike, to_message
 from convserve.results import Result
+from convserve.retry import Attempts, Replicas
 from convserve_proto import MAX_IMAGES_PER_MESSAGE
 from convserve_proto.v1 import classifier_pb2 as pb
 
@@ -18,6 +21,9 @@ _MIN_WINDOW, _MAX_WINDOW = 4, MAX_IMAGES_PER_MESSAGE
 _WINDOW_BYTES = 128 * 2**20
 _REQUEST_BYTES = 2**20  # Packing images saves calls, which only matters for small ones.
 
+_Images = deque[tuple[pb.Image, int]]  # Each with its size.
+NextRequest = Callable[[], pb.ClassifyBatchRequest | None]
+
 
 def check_iterable(images: object) -> None:
     if isinstance(images, str | bytes | os.PathLike):
@@ -27,16 +33,23 @@ def check_iterable(images: object) -> None:
 class Bulk:
     """Images go in through `add`, and their outcomes come out of `ready` in the same order.
 
-    `next_request` may be called from a second thread.
+    An image is kept until it is answered, so that a new stream can take over from a broken one.
     """
 
-    def __init__(self, query: pb.Query, return_exceptions: bool) -> None:
+    def __init__(
+        self, query: pb.Query, return_exceptions: bool, replicas: Replicas, timeout: float | None
+    ) -> None:
         self._query, self._return_exceptions = query, return_exceptions
+        self._replicas, self.timeout = replicas, timeout
+        self._replica = 0
+        self._attempts: Attempts | None = None  # Since the last response.
+        self._answered_before = False
         self._window = _MIN_WINDOW
         # For each image not yet yielded: its size if it goes to the server, or else its error.
         self._slots: deque[int | InvalidImageError] = deque()
         self._bytes = 0
-        self._unsent: deque[tuple[pb.Image, int]] = deque()
+        self._unanswered: _Images = deque()
+        self._unsent: _Images = deque()  # Those of them that the current stream has yet to take.
         self._answers: deque[Result | ConvserveError] = deque()
         self._ended = False
         self._source_error: Exception | None = None
@@ -62,6 +75,7 @@ class Bulk:
         size = message.ByteSize()
         self._slots.append(size)
         self._bytes += size
+        self._unanswered.append((message, size))
         self._unsent.append((message, size))
 
     def end(self, reason: Exception) -> None:
@@ -70,22 +84,42 @@ class Bulk:
         if not isinstance(reason, StopIteration | StopAsyncIteration):
             self._source_error = reason
 
-    def next_request(self) -> pb.ClassifyBatchRequest | None:
+    def new_stream(self) -> tuple[int, NextRequest]:
+        """The replica to open it to, and its requests, which a second thread may fetch."""
+        self._replica, self._unsent = self._replicas.pick(), self._unanswered.copy()
+        return self._replica, functools.partial(self._next_request, self._unsent)
+
+    @property
+    def address(self) -> str:
+        return self._replicas.route.addresses[self._replica]
+
+    def pause_after(self, error: ConvserveError) -> float:
+        """The seconds before the next stream. Raises the error if there is to be none.
+
+        A server that has answered before is taken to be restarting, and gets the whole timeout.
+        """
+        patient = self._answered_before and self._replicas.retries
+        self._attempts = self._attempts or Attempts(
+            self._replicas, self.timeout, math.inf if patient else None
+        )
+        self._attempts.failed(self._replica, error)
+        return self._attempts.pause
+
+    def _next_request(self, unsent: _Images) -> pb.ClassifyBatchRequest | None:
         """Packs what is waiting, but only part of the window, so that requests overlap."""
         images: list[pb.Image] = []
         total = 0
-        while self._unsent and len(images) < self._window // 4:
-            total += self._unsent[0][1]
+        while unsent and len(images) < self._window // 4:
+            total += unsent[0][1]
             if images and total > _REQUEST_BYTES:
                 break
-            images.append(self._unsent.popleft()[0])
+            images.append(unsent.popleft()[0])
         return pb.ClassifyBatchRequest(query=self._query, images=images) if images else None
 
-    def receive(self, response: pb.ClassifyBatchResponse | ConvserveError) -> None:
-        """Takes the stream's next response, or the error that ended the stream."""
-        if isinstance(response, ConvserveError):
-            raise response
+    def receive(self, response: pb.ClassifyBatchResponse) -> None:
+        self._attempts, self._answered_before = None, True
         for outcome in response.outcomes:
+            self._unanswered.popleft()
             if outcome.HasField("error"):
                 self._answers.append(wire.error_of(outcome.error.code, outcome.error.message))
                 continue
@@ -106,4 +140,4 @@ class Bulk:
 
 
 def stream_ended(target: str) -> ConvserveError:
-    return ConvserveError(f"{target} ended the stream with images unanswered.")
+    return UnavailableError(f"{target} ended the stream with images unanswered.")

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
-from typing import Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import grpc
 
@@ -13,18 +13,29 @@ from convserve.bulk import Bulk, check_iterable, stream_ended
 from convserve.errors import ConvserveError
 from convserve.images import ImageLike, to_message
 from convserve.results import ModelInfo, Result
+from convserve.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
+from convserve.route import DEFAULT_TARGET, Route, Target, Tls
+from convserve.stubs import Stubs
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
-from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
 
 
 class Client:
-    """A connection to a convserve server. Threads may share it. Timeouts are in seconds."""
+    """Calls one convserve server, or several in turn. Threads may share it.
 
-    def __init__(self, target: str = wire.DEFAULT_TARGET) -> None:
-        self._target = target
-        self._channel = grpc.insecure_channel(target, wire.channel_options(target))
-        self._stub = ClassifierStub(self._channel)
+    Timeouts are in seconds, and cover a call with all its retries.
+    """
+
+    def __init__(
+        self,
+        target: Target = DEFAULT_TARGET,
+        *,
+        tls: Tls | bool | None = None,
+        api_key: str | None = None,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._replicas = Replicas(Route(target, tls, api_key), retries)
+        self._stubs = Stubs(self._replicas.route, grpc)
 
     def __enter__(self) -> Self:
         return self
@@ -33,20 +44,17 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._stubs.release():
+            channel.close()
 
     def wait_ready(self, timeout: float = wire.READY_TIMEOUT) -> None:
         """Returns once the server has loaded its models, or raises UnavailableError."""
-        patience = wire.Patience(timeout)
-        while True:
-            with patience.attempt() as seconds:
-                self.list_models(timeout=seconds)
-                return
-            time.sleep(patience.PAUSE)
+        with until_ready(self._replicas, timeout) as attempts:
+            self._call("ListModels", pb.ListModelsRequest(), attempts)
 
     def list_models(self, *, timeout: float | None = wire.DEFAULT_TIMEOUT) -> list[ModelInfo]:
-        with wire.own_errors(self._target):
-            return wire.models_of(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout))
+        attempts = Attempts(self._replicas, timeout)
+        return wire.models_of(self._call("ListModels", pb.ListModelsRequest(), attempts))
 
     def classify(
         self,
@@ -61,8 +69,7 @@ class Client:
         request = pb.ClassifyRequest(
             query=wire.query(model, version, top_k), image=to_message(image)
         )
-        with wire.own_errors(self._target):
-            return wire.result_of(self._stub.Classify(request, timeout=timeout))
+        return wire.result_of(self._call("Classify", request, Attempts(self._replicas, timeout)))
 
     @overload
     def classify_many(
@@ -101,35 +108,51 @@ class Client:
         """Yields a result for each image, in order, reading only a bounded way ahead.
 
         A bad image raises in its turn or, with `return_exceptions`, its error is yielded. A
-        failure of the whole call always raises. `timeout` bounds the wait for each next reply.
+        failure of the whole call always raises. `timeout` bounds the wait for each next reply,
+        and for a server that restarts, after which the unanswered images are sent again.
         """
         check_iterable(images)
-        bulk = Bulk(wire.query(model, version, top_k), return_exceptions)
-        return self._stream(bulk, iter(images), timeout)
+        bulk = Bulk(wire.query(model, version, top_k), return_exceptions, self._replicas, timeout)
+        return self._streams(bulk, iter(images))
+
+    def _call(self, method: str, request: object, attempts: Attempts) -> Any:
+        while True:
+            with attempts.next() as (replica, seconds):
+                return self._stubs.start(replica, method, request, seconds)
+            time.sleep(attempts.pause)
+
+    def _streams(
+        self, bulk: Bulk, images: Iterator[ImageLike]
+    ) -> Generator[Result | ConvserveError, None, None]:
+        while error := (yield from self._stream(bulk, images)):
+            time.sleep(bulk.pause_after(error))
 
     def _stream(
-        self, bulk: Bulk, images: Iterator[ImageLike], timeout: float | None
-    ) -> Generator[Result | ConvserveError, None, None]:
+        self, bulk: Bulk, images: Iterator[ImageLike]
+    ) -> Generator[Result | ConvserveError, None, ConvserveError | None]:
+        """Returns the error that broke the stream, if one did."""
         # gRPC sends from a thread of its own, but `images` is only ever read from the caller's.
         more: queue.SimpleQueue[bool] = queue.SimpleQueue()
         responses: queue.SimpleQueue[pb.ClassifyBatchResponse | ConvserveError] = (
             queue.SimpleQueue()
         )
+        replica, next_request = bulk.new_stream()
 
         def send() -> Iterator[pb.ClassifyBatchRequest]:
+            yield from iter(next_request, None)
             while more.get():
-                yield from iter(bulk.next_request, None)
+                yield from iter(next_request, None)
 
         def receive() -> None:
             try:
-                with wire.own_errors(self._target):
+                with wire.own_errors(bulk.address):
                     for response in call:
                         responses.put(response)
-                responses.put(stream_ended(self._target))
+                responses.put(stream_ended(bulk.address))
             except ConvserveError as error:
                 responses.put(error)
 
-        call = self._stub.ClassifyStream(send())
+        call = self._stubs.start(replica, "ClassifyStream", send())
         threading.Thread(target=receive, name="convserve-receive", daemon=True).start()
         try:
             while bulk.unfinished():
@@ -141,10 +164,14 @@ class Client:
                     more.put(True)
                 else:
                     try:
-                        bulk.receive(responses.get(timeout=timeout))
+                        response = responses.get(timeout=bulk.timeout)
                     except queue.Empty:
-                        raise wire.timed_out(self._target) from None
+                        raise wire.timed_out(bulk.address) from None
+                    if isinstance(response, ConvserveError):
+                        return response
+                    bulk.receive(response)
                 yield from bulk.ready()
         finally:
             call.cancel()
             more.put(False)
+        return None

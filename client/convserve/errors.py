@@ -14,7 +14,7 @@ class ModelNotFoundError(ConvserveError):
 
 
 class OverloadedError(ConvserveError):
-    """The server's queue is full. Nothing was run, so try again after a pause."""
+    """The server is too busy to answer in time, and stayed so through the retries."""
 
 
 class UnavailableError(ConvserveError):
@@ -23,3 +23,7 @@ class UnavailableError(ConvserveError):
 
 class DeadlineExceededError(ConvserveError):
     """No answer came within the timeout."""
+
+
+class AuthenticationError(ConvserveError):
+    """The server needs an API key, and got none or a wrong one."""

@@ -1,54 +1,26 @@
-"""What the two clients share about single calls: the channel, requests, replies and errors."""
+"""What the two clients share about single calls: requests, replies and errors."""
 
 import contextlib
-import ipaddress
-import time
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import urlsplit
 
 import grpc
 
 from convserve import errors
 from convserve.results import ModelInfo, Prediction, Result, Timing
-from convserve_proto import DEFAULT_HOST, DEFAULT_PORT
+from convserve_proto.credentials import KEY_VARIABLE
 from convserve_proto.v1 import classifier_pb2 as pb
 
-DEFAULT_TARGET = f"{DEFAULT_HOST}:{DEFAULT_PORT}"
 DEFAULT_TIMEOUT = 30.0
 READY_TIMEOUT = 60.0
 
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT.value[0]: errors.InvalidImageError,
+    grpc.StatusCode.UNAUTHENTICATED.value[0]: errors.AuthenticationError,
     grpc.StatusCode.NOT_FOUND.value[0]: errors.ModelNotFoundError,
     grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]: errors.OverloadedError,
     grpc.StatusCode.UNAVAILABLE.value[0]: errors.UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED.value[0]: errors.DeadlineExceededError,
 }
-
-
-def channel_options(target: str) -> list[tuple[str, Any]]:
-    if target.startswith(("http://", "https://", "grpc://")) or not target or target.isdigit():
-        raise ValueError(f"The target must be HOST:PORT, such as {DEFAULT_TARGET}, not {target!r}.")
-    return [
-        ("grpc.max_receive_message_length", -1),
-        # gRPC's defaults would leave a server unnoticed for up to two minutes after it starts.
-        ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 1000),
-        ("grpc.use_local_subchannel_pool", 1),  # A new client inherits no other's back-off.
-        # gRPC would send even loopback calls, and so the images, through $http_proxy.
-        ("grpc.enable_http_proxy", int(not _is_loopback(target))),
-    ]
-
-
-def _is_loopback(target: str) -> bool:
-    with contextlib.suppress(ValueError):
-        host = urlsplit(f"//{target.rpartition('/')[2]}").hostname or ""
-        if host == "localhost":
-            return True
-        address = ipaddress.ip_address(host)
-        return address.is_loopback or address.is_unspecified
-    return False
 
 
 def query(model: str | None, version: int | None, top_k: int) -> pb.Query:
@@ -99,12 +71,26 @@ def timed_out(target: str) -> errors.DeadlineExceededError:
 def call_error(target: str, code: grpc.StatusCode, details: str) -> errors.ConvserveError:
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out(target)
-    if code == grpc.StatusCode.UNAVAILABLE:
-        cure = "Check that `convserve serve` is running and ready there"
-        details = f"{target} is unavailable. {cure}. ({details})"
+    # A server that stops cancels the calls that it has not begun, and a proxy resets those of
+    # one that died.
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or (
+        code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details
+    ):
+        return errors.UnavailableError(
+            f"{target} is unavailable. Check that `convserve serve` is running and ready there, "
+            f"and that both sides agree on TLS. ({details})"
+        )
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return errors.InvalidImageError(f"The image is too large for {target}. ({details})")
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        details = f"{details} The client takes it from {KEY_VARIABLE}, --api-key-file or api_key."
     elif code == grpc.StatusCode.UNIMPLEMENTED:
-        details = f"{target} is not a convserve server. Check the address. ({details})"
+        details = f"{target} is not a convserve server. Check the address and protocol. ({details})"
     return error_of(code.value[0], details)
+
+
+def status_error(target: str, status: str, details: str) -> errors.ConvserveError:
+    return call_error(target, grpc.StatusCode[status], details)
 
 
 @contextlib.contextmanager
@@ -113,24 +99,3 @@ def own_errors(target: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise call_error(target, error.code(), error.details() or "") from None
-
-
-class Patience:
-    """The attempts of `wait_ready`."""
-
-    PAUSE = 0.05
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[float]:
-        """Yields the timeout for one call, and swallows its failure while there is time left."""
-        try:
-            yield max(self._deadline - time.monotonic(), self.PAUSE)
-        except (errors.UnavailableError, errors.DeadlineExceededError) as error:
-            if time.monotonic() >= self._deadline:
-                raise errors.UnavailableError(
-                    f"Not ready after {self._timeout:g} s. {error}"
-                ) from None

@@ -2,15 +2,15 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from convserve_models.errors import ModelError
-from convserve_models.imaging import Pixels
 from convserve_models.manifest import FORMAT_VERSION, Manifest
 from convserve_models.runtime import Logits, Session, logit_distance
 
@@ -53,8 +53,9 @@ def read_manifest(folder: Path) -> Manifest:
 class Bundle:
     folder: Path
     manifest: Manifest
-    known_pixels: Pixels
+    known_inputs: NDArray[Any]
     known_logits: dict[str, Logits]  # By precision.
+    takes_tensors: bool = False
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -74,20 +75,30 @@ class Bundle:
             raise DamagedBundleError(folder, "its preprocessing does not fit its network")
         return cls(folder, manifest, pixels, logits)
 
-    def pixels_graph(self, precision: str) -> bytes:
-        return (self.folder / self.manifest.variants[precision].pixels_graph).read_bytes()
+    def for_tensors(self) -> Self:
+        """The same bundle, entered by its plain graph: normalised floats in place of pixels."""
+        recipe = self.manifest.preprocessing
+        floats = ((self.known_inputs / 255 - recipe.mean) / recipe.std).transpose(0, 3, 1, 2)
+        return replace(self, known_inputs=floats.astype(np.float32), takes_tensors=True)
+
+    def graph(self, precision: str) -> bytes:
+        variant = self.manifest.variants[precision]
+        name = variant.plain_graph if self.takes_tensors else variant.pixels_graph
+        return (self.folder / name).read_bytes()
 
     def weights(self, precision: str) -> Path:
         return self.folder / self.manifest.variants[precision].weights
 
     def session(self, precision: str, threads: int) -> Session:
-        """A CPU session from pixels to logits, which has just given the known answers."""
-        session = Session(self.pixels_graph(precision), self.weights(precision), threads)
+        """A CPU session, which has just given the known answers."""
+        session = Session(self.graph(precision), self.weights(precision), threads)
         self.check_answers(precision, "cpu", session.run_each)
         return session
 
-    def check_answers(self, precision: str, device: str, run: Callable[[Pixels], Logits]) -> None:
-        distance = logit_distance(run(self.known_pixels), self.known_logits[precision])
+    def check_answers(
+        self, precision: str, device: str, run: Callable[[NDArray[Any]], Logits]
+    ) -> None:
+        distance = logit_distance(run(self.known_inputs), self.known_logits[precision])
         if not distance <= (tolerance := self.manifest.variants[precision].tolerance):
             cure = "Export it again here" if precision == "fp32" else "Use --precision fp32"
             raise ModelError(

@@ -6,3 +6,9 @@ MAX_IMAGES_PER_MESSAGE = 1024
 DEFAULT_TOP_K = 5
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 50051
+DEFAULT_HTTP_PORT = 8080
+# A server drops a connection that pings more often than it allows, so it allows half of this.
+KEEPALIVE_MS = 20_000
+
+OIP_SERVICE_NAME = "inference.GRPCInferenceService"
+OIP_HEADER_LENGTH = "Inference-Header-Content-Length"  # Of the JSON in front of binary tensors.

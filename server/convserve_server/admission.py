@@ -13,17 +13,19 @@ class Admission:
 
     def __init__(self, max_images: int, max_bytes: int = MAX_QUEUED_BYTES) -> None:
         self._max_images, self._max_bytes = max_images, max_bytes
-        self._images = self._bytes = 0
+        self.images = self.bytes = 0
+        self.admitted = 0  # Images, since the start.
         self._waiting: deque[tuple[int, int, asyncio.Future[None]]] = deque()
 
     def take(self, images: int, size: int) -> None:
         if not self._fits(images, size):
             raise QueueFullError(
-                f"The server is busy: {self._images} images ({self._bytes / 2**20:.0f} MiB) are "
+                f"The server is busy: {self.images} images ({self.bytes / 2**20:.0f} MiB) are "
                 "queued. Try again shortly, or send bulk work as a stream."
             )
-        self._images += images
-        self._bytes += size
+        self.admitted += images
+        self.images += images
+        self.bytes += size
 
     async def wait_and_take(self, images: int, size: int) -> None:
         """Waiters go in turn, so that small requests can't keep a large one out for ever."""
@@ -40,13 +42,13 @@ class Admission:
             raise
 
     def release(self, images: int, size: int) -> None:
-        self._images -= images
-        self._bytes -= size
+        self.images -= images
+        self.bytes -= size
         self._admit_waiting()
 
     def _fits(self, images: int, size: int) -> bool:
-        return not self._images or (
-            self._images + images <= self._max_images and self._bytes + size <= self._max_bytes
+        return not self.images or (
+            self.images + images <= self._max_images and self.bytes + size <= self._max_bytes
         )
 
     def _admit_waiting(self) -> None:

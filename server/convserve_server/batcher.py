@@ -32,7 +32,18 @@ class Lane(Generic[Item]):
     waiting: deque[Item] = field(default_factory=deque, init=False)
     seconds_used: float = field(default=0, init=False)
     running: int = field(default=0, init=False)
-    item_seconds: float = field(default=math.inf, init=False)
+    item_seconds: float = field(default=math.inf, init=False)  # At best.
+    mean_item_seconds: float = field(default=_WORTHWHILE_SECONDS, init=False)
+    running_items: int = field(default=0, init=False)
+
+    def record(self, items: int, seconds: float) -> None:
+        self.seconds_used += seconds
+        each = max(seconds, 1e-6) / items
+        # Both are slow to rise, since a batch that was merely preempted looks slow too.
+        self.item_seconds = min(each, 1.2 * self.item_seconds)
+        self.mean_item_seconds += 0.1 * (
+            min(each, 10 * self.mean_item_seconds) - self.mean_item_seconds
+        )
 
     @property
     def worthwhile_batch(self) -> int:
@@ -53,26 +64,38 @@ class Batcher:
     def __init__(self, cores: int) -> None:
         self._cores = cores
         self._changed = threading.Condition()
-        self._lanes: list[Lane[Any]] = []
+        self._lanes: list[Lane[Any]] = []  # Those with work, waiting or running.
         self._workers: list[threading.Thread] = []
         self._level = 0.0  # The time used by the lane that last got a free core.
-        self._running = 0
+        self._started: dict[int, float] = {}  # When each busy worker took its batch.
         self._closed = False
-
-    def add(self, lane: Lane[Item]) -> Lane[Item]:
-        with self._changed:
-            self._lanes.append(lane)
-        while len(self._workers) < self._cores + len(self._lanes) - 1:
-            self._workers.append(threading.Thread(target=self._work, name="worker", daemon=True))
-            self._workers[-1].start()
-        return lane
 
     def submit(self, lane: Lane[Item], items: Sequence[Item]) -> None:
         with self._changed:
             if not lane.waiting:
                 lane.seconds_used = max(lane.seconds_used, self._level)  # Idling earns no credit.
             lane.waiting.extend(items)
+            if items and lane not in self._lanes:
+                self._lanes.append(lane)
+                while len(self._workers) < self._cores + len(self._lanes) - 1:
+                    worker = threading.Thread(target=self._work, name="worker", daemon=True)
+                    worker.start()
+                    self._workers.append(worker)
             self._wake_a_worker()
+
+    def wait(self, lane: Lane[Any]) -> float:
+        """About how many seconds an item that joined the lane now would take to be finished."""
+        workers = min(max(self._cores / max(len(self._lanes), 1), 1), lane.max_workers)
+        return ((len(lane.waiting) + lane.running_items) / workers + 1) * lane.mean_item_seconds
+
+    def trouble(self, stuck_seconds: float) -> str | None:
+        """A thread can't be killed, nor its batch taken from it, so this has no cure in here."""
+        with self._changed:
+            if not self._closed and not all(worker.is_alive() for worker in self._workers):
+                return "A worker thread has died."
+            if any(time.perf_counter() - t > stuck_seconds for t in self._started.values()):
+                return f"A batch has been running for over {stuck_seconds:g} s."
+        return None
 
     def close(self) -> None:
         """Returns when every submitted item has been run."""
@@ -85,16 +108,15 @@ class Batcher:
     def _work(self) -> None:
         while taken := self._take():
             lane, batch, alone = taken
-            started, size = time.perf_counter(), len(batch)
+            size = len(batch)
             lane.run(batch, alone)
             del taken, batch  # An idle worker must not keep its last items in memory.
-            seconds = time.perf_counter() - started
             with self._changed:
-                self._running -= 1
+                lane.record(size, time.perf_counter() - self._started.pop(threading.get_ident()))
                 lane.running -= 1
-                lane.seconds_used += seconds
-                # Slow to rise, since a batch that was merely preempted looks slow too.
-                lane.item_seconds = min(max(seconds, 1e-6) / size, 1.2 * lane.item_seconds)
+                lane.running_items -= size
+                if not lane.running and not lane.waiting:
+                    self._lanes.remove(lane)
 
     def _take(self) -> tuple[Lane[Any], list[Any], bool] | None:
         with self._changed:
@@ -103,20 +125,21 @@ class Batcher:
                     return None
                 self._changed.wait()
             lane = min(ready, key=lambda lane: lane.seconds_used)
-            if self._running < self._cores:
+            if len(self._started) < self._cores:
                 self._level = lane.seconds_used
             # An even share, or else one worker would still be on a batch while others ran dry.
             share = math.ceil(len(lane.waiting) / min(self._cores, lane.max_workers))
             size = min(max(share, lane.worthwhile_batch), lane.max_batch, len(lane.waiting))
             batch = [lane.waiting.popleft() for _ in range(size)]
-            self._running += 1
+            self._started[threading.get_ident()] = time.perf_counter()
             lane.running += 1
+            lane.running_items += size
             self._wake_a_worker()
-            alone = self._running == 1 and not any(other.waiting for other in self._lanes)
+            alone = len(self._started) == 1 and not any(other.waiting for other in self._lanes)
             return lane, batch, alone
 
     def _ready(self) -> list[Lane[Any]]:
-        spare = self._running < self._cores
+        spare = len(self._started) < self._cores
         waiting = (lane for lane in self._lanes if lane.waiting)
         return [
             lane for lane in waiting if not lane.running or (spare and lane.wants_another_worker)

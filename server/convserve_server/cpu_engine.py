@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from convserve_models.bundle import Bundle
-from convserve_models.imaging import ImageSource
 from convserve_models.runtime import MAX_BATCH
 from convserve_server.decoder_pool import DecoderPool
-from convserve_server.engine import Inference
+from convserve_server.engine import Inference, network_input
 
 # A batch takes about this long at most, as its first image waits for its last. But every batch
 # reads all the weights, so one with large dense layers gets time enough to make that pay.
@@ -26,11 +24,11 @@ class CpuEngine:
 
     def __init__(self, bundle: Bundle, precision: str, cores: int, decoders: DecoderPool) -> None:
         self.precision, self.max_workers = precision, cores
-        self._bundle, self._recipe = bundle, bundle.manifest.preprocessing
+        self._bundle = bundle
         self._when_alone = self._under_load = bundle.session(precision, threads=1)
-        started = time.perf_counter()
-        self._under_load.run(np.zeros((1, *self._recipe.shape), np.uint8))
-        seconds = time.perf_counter() - started
+        started = time.thread_time()  # Other models may be busy meanwhile.
+        self._under_load.run(bundle.known_inputs[:1])
+        seconds = max(time.thread_time() - started, 1e-6)
         size = bundle.weights(precision).stat().st_size
         allowed = max(_BATCH_SECONDS, size * _BATCH_SECONDS_PER_WEIGHT_BYTE)
         self.max_batch = max(1, min(MAX_BATCH, int(allowed / seconds)))
@@ -43,8 +41,8 @@ class CpuEngine:
     def check(self) -> None:
         self._bundle.check_answers(self.precision, self.device, self._under_load.run_each)
 
-    def infer(self, images: Sequence[ImageSource], alone: bool) -> Inference:
-        pixels, failures = self._decoders.decode(images, self._recipe, alone)
+    def infer(self, inputs: Sequence[Any], alone: bool) -> Inference:
+        pixels, failures = network_input(inputs, self._bundle, self._decoders, alone)
         decoded_at = time.perf_counter()
         session = self._when_alone if alone else self._under_load
         return Inference(session.run(pixels) if len(pixels) else None, failures, decoded_at)

@@ -4,15 +4,16 @@ import functools
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from convserve_models.bundle import Bundle
 from convserve_models.cuda.plan import PADDED_SIZES, padded_size
-from convserve_models.imaging import ImageSource, Pixels
+from convserve_models.imaging import Pixels
 from convserve_models.runtime import MAX_BATCH, Logits, Session
 from convserve_server.decoder_pool import DecoderPool
-from convserve_server.engine import Inference
+from convserve_server.engine import Inference, network_input
 
 
 class CudaEngine:
@@ -36,8 +37,8 @@ class CudaEngine:
     def _run_in_batches_of(self, size: int, images: Pixels) -> Logits:
         return np.array([self._run(np.array([pixels] * size))[-1] for pixels in images])
 
-    def infer(self, images: Sequence[ImageSource], alone: bool) -> Inference:
-        pixels, failures = self._decoders.decode(images, self._bundle.manifest.preprocessing, alone)
+    def infer(self, inputs: Sequence[Any], alone: bool) -> Inference:
+        pixels, failures = network_input(inputs, self._bundle, self._decoders, alone)
         decoded_at = time.perf_counter()
         return Inference(self._run(pixels) if len(pixels) else None, failures, decoded_at)
 

@@ -45,7 +45,7 @@ class CudaFastEngine:
         from convserve_models.cuda.stage import Stage
 
         recipe, classes = bundle.manifest.preprocessing, len(bundle.manifest.labels)
-        graph, weights = bundle.pixels_graph(precision), bundle.weights(precision)
+        graph, weights = bundle.graph(precision), bundle.weights(precision)
         network = CudaNetwork(graph, weights, recipe.shape, classes, gpu, half=precision == "fp16")
         stages = [Stage(recipe, gpu) for _ in range(_STAGES)]
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -90,7 +90,7 @@ class CudaFastEngine:
                 answers.append(self._network.run(stage.batch, len(stage.send()), stage.stream)[-1])
         return np.array(answers)
 
-    def infer(self, images: Sequence[ImageSource], alone: bool) -> Inference:
+    def infer(self, images: Sequence[ImageSource], /, alone: bool) -> Inference:
         with self._stage() as stage:
             jpegs, for_cpu, room = [], [], plan.MAX_JPEG_PIXELS
             for number, image in enumerate(images):

@@ -15,11 +15,13 @@ import msgspec
 import numpy as np
 
 from convserve_models.imaging import ImageSource
+from convserve_models.imaging.budget import NoBudgetError, PixelBudget
 from convserve_models.manifest import Preprocessing
 from convserve_server.decoding import Decoded, Failures, decode_batch
 
 log = logging.getLogger(__name__)
 
+_HEAVY_BYTES = 2**20
 _Request = tuple[list[ImageSource], Preprocessing]
 
 
@@ -34,7 +36,9 @@ class DecoderPool:
         self, images: Sequence[ImageSource], recipe: Preprocessing, alone: bool = False
     ) -> Decoded:
         """Never waits for a helper: if none is free, the calling thread does the work."""
-        if alone and len(images) == 1:  # With nobody else after the GIL, a helper is a detour.
+        # With nobody else after the GIL, or with long steps that release it, a helper is a detour.
+        heavy = any(isinstance(image, bytes) and len(image) > _HEAVY_BYTES for image in images)
+        if heavy or (alone and len(images) == 1):
             return decode_batch(images, recipe)
         try:
             helper = self._idle.pop()
@@ -74,7 +78,8 @@ class _Helper:
 
     def decode(self, images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
         _send(self._socket, msgspec.msgpack.encode((images, recipe)))
-        reply = _receive(self._socket)
+        if not (reply := _receive(self._socket)):
+            return decode_batch(images, recipe)
         failures, pixels = msgspec.msgpack.decode(reply, type=tuple[Failures, memoryview])
         return Decoded(np.frombuffer(pixels, np.uint8).reshape(-1, *recipe.shape), failures)
 
@@ -126,10 +131,15 @@ def _exactly(connection: socket.socket, size: int) -> bytes:
 def _help(connection: socket.socket) -> None:
     _send(connection, b"")
     while True:
-        pixels, failures = decode_batch(
-            *msgspec.msgpack.decode(_receive(connection), type=_Request)
-        )
-        _send(connection, msgspec.msgpack.encode((failures, pixels.tobytes())))
+        images, recipe = msgspec.msgpack.decode(_receive(connection), type=_Request)
+        try:
+            pixels, failures = decode_batch(images, recipe, PixelBudget(0))
+        except (
+            NoBudgetError
+        ):  # Large pictures are left to the server, whose budget is the only one.
+            _send(connection, b"")
+        else:
+            _send(connection, msgspec.msgpack.encode((failures, pixels.tobytes())))
 
 
 if __name__ == "__main__":

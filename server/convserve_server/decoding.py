@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convserve_models.errors import ImageError
-from convserve_models.imaging import ImageSource, Pixels, assemble, decode
+from convserve_models.imaging import PROCESS_BUDGET, ImageSource, Pixels, assemble, decode
+from convserve_models.imaging.budget import NoBudgetError, PixelBudget
 from convserve_models.manifest import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -23,13 +24,17 @@ class Decoded(NamedTuple):
     failures: Failures
 
 
-def decode_batch(images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
+def decode_batch(
+    images: Sequence[ImageSource], recipe: Preprocessing, budget: PixelBudget = PROCESS_BUDGET
+) -> Decoded:
     decoded, failures = [], Failures()
     for number, image in enumerate(images):
         try:
-            decoded.append(decode(image, recipe))
+            decoded.append(decode(image, recipe, budget))
         except ImageError as error:
             failures[number] = str(error)
+        except NoBudgetError:
+            raise
         except Exception:
             log.exception("Decoding an image failed.")
             failures[number] = None

@@ -46,6 +46,18 @@ class Engines:
                     log.warning("A GPU IS PRESENT BUT CAN'T BE USED, so the CPU is. %s", error)
         return CpuEngine(bundle, self._precision(bundle, "cpu"), self._cores, self._decoders)
 
+    def open_for_tensors(self, bundle: Bundle, beside: Engine) -> Engine:
+        """On the same device, and in the same precision."""
+        bundle = bundle.for_tensors()
+        if beside.device == "cpu":
+            return CpuEngine(bundle, beside.precision, self._cores, self._decoders)
+        return self._plain_cuda(bundle, beside.precision)
+
+    def _plain_cuda(self, bundle: Bundle, precision: str) -> Engine:
+        graph, weights = bundle.graph(precision), bundle.weights(precision)
+        session = Session(graph, weights, threads=1, provider=cuda_provider(self._gpu))
+        return CudaEngine(bundle, precision, session, self._cores, self._decoders)
+
     def _on_cuda(self, bundle: Bundle) -> Engine:
         if CUDA not in onnxruntime.get_available_providers():
             cause = "This onnxruntime has no CUDA provider"
@@ -56,9 +68,7 @@ class Engines:
         try:
             if self._cuda_fast_path:
                 return CudaFastEngine.on_gpu(bundle, precision, self._gpu, *shared)
-            graph, weights = bundle.pixels_graph(precision), bundle.weights(precision)
-            session = Session(graph, weights, threads=1, provider=cuda_provider(self._gpu))
-            return CudaEngine(bundle, precision, session, *shared)
+            return self._plain_cuda(bundle, precision)
         except ImportError as error:
             raise _NoCudaError(f"A library is missing ({error}). {_REINSTALL}.") from error
         except Exception as error:  # Three libraries, whose errors share no base class.
@@ -75,9 +85,9 @@ class Engines:
             return fastest
         if self._fast and device == "cpu":
             log.warning(
-                "%s has no int8 variant, so it is served in FP32. Make one with `convserve export "
-                "%s --calibrate IMAGE_DIR --out DIR`, and serve DIR.",
-                *(manifest.name, manifest.source.architecture),
+                "%s has no int8 variant, so it is served in FP32. Make one with `convserve export`"
+                " and its --calibrate IMAGE_DIR.",
+                manifest.name,
             )
         elif self._fast:
             log.warning("%s failed export's fp16 check, so it is served in FP32.", manifest.name)

@@ -8,23 +8,35 @@ class ServeError(Exception):
 class RequestError(Exception):
     """A request, or one of its images, has no answer."""
 
+    status: str  # What logs and metrics call it, and what each transport finds its code by.
+
 
 class InvalidRequestError(RequestError):
+    status = "INVALID_ARGUMENT"
+
+
+class TooLargeError(InvalidRequestError):
     pass
+
+
+class UnauthenticatedError(RequestError):
+    status = "UNAUTHENTICATED"
 
 
 class UnknownModelError(RequestError):
-    pass
+    status = "NOT_FOUND"
 
 
 class QueueFullError(RequestError):
-    pass
+    status = "RESOURCE_EXHAUSTED"
 
 
 class NotReadyError(RequestError):
-    pass
+    status = "UNAVAILABLE"
 
 
 class InternalError(RequestError):
+    status = "INTERNAL"
+
     def __init__(self) -> None:
         super().__init__("The server failed while classifying the image. Its log has the cause.")

@@ -1,18 +1,14 @@
-"""The models being served: loading each, and finding one by name."""
+"""The models being served at one moment, and finding one by name."""
 
-import logging
 from collections.abc import Iterable
 
-from convserve_models.bundle import Bundle
-from convserve_server.devices import Engines
 from convserve_server.errors import UnknownModelError
 from convserve_server.model import Model
-from convserve_server.sources import Source
-
-log = logging.getLogger(__name__)
 
 
 class Repository:
+    """It never changes. A request holds its model, and so keeps that version alive."""
+
     def __init__(self, models: Iterable[Model]) -> None:
         self.models = sorted(models, key=lambda model: (model.name, model.version))
         self._by_key = {(model.name, model.version): model for model in self.models}
@@ -24,16 +20,13 @@ class Repository:
             name = self.models[0].name
         if name not in self._latest:
             cause = f"There is no model {name[:100]!r}" if name else "No model was named"
-            raise UnknownModelError(f"{cause}. Name one of: {', '.join(self._latest)}.")
+            cure = f"Name one of: {', '.join(self._latest)}" if self.models else "None is loaded"
+            raise UnknownModelError(f"{cause}. {cure}.")
         model = self._by_key.get((name, version)) if version else self._latest[name]
         if model is None:
-            versions = ", ".join(str(other.version) for other in self.models if other.name == name)
+            versions = ", ".join(self.versions_of(name))
             raise UnknownModelError(f"{name} has no version {version}. It has: {versions}.")
         return model
 
-
-def load_model(source: Source, engines: Engines) -> Model:
-    bundle = Bundle.open(source.folder)
-    engine = engines.open(bundle)
-    log.info("Loaded %s version %d from %s: %s on %s.", *source, engine.precision, engine.device)
-    return Model(source.name, source.version, bundle.manifest, engine)
+    def versions_of(self, name: str) -> list[str]:
+        return [str(model.version) for model in self.models if model.name == name]

@@ -1,25 +1,38 @@
 """Classification with no transport in it. Every front end is an adapter over this."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from convserve_models.imaging import ImageSource, RawImage
+import numpy as np
+
+from convserve_models.imaging import RawImage
 from convserve_proto import DEFAULT_TOP_K, MAX_IMAGES_PER_MESSAGE
+from convserve_server import metrics
 from convserve_server.admission import Admission
 from convserve_server.batcher import Batcher, Lane
-from convserve_server.errors import InvalidRequestError, NotReadyError
+from convserve_server.call import Call
+from convserve_server.engine import Input
+from convserve_server.errors import InvalidRequestError, NotReadyError, QueueFullError
 from convserve_server.model import Job, Model, Outcome
 from convserve_server.repository import Repository
+
+# A call is let in if it should be answered within this share of its time. The rest is for error
+# in the estimate: an answer that comes late has taken a core for nothing.
+_DEADLINE_SHARE = 0.7
+_STUCK_SECONDS = 300
+
+Reply = asyncio.Future[list[Outcome]]
 
 
 class _Request:
     """Gathers one request's outcomes, which may come from several batches in any order."""
 
-    def __init__(self, images: int) -> None:
-        self.reply: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
+    def __init__(self, model: Model, images: int) -> None:
+        self.model = model
+        self.reply: Reply = asyncio.get_running_loop().create_future()
         self._outcomes: dict[int, Outcome] = {}
         self._images = images
         self._reply_if_complete()
@@ -43,18 +56,27 @@ class Service:
     """Lives on the event loop. Only `_run` is called from the batcher's threads."""
 
     def __init__(self, batcher: Batcher, admission: Admission) -> None:
+        self.ready = False  # Whether it wants traffic. It answers what comes either way.
         self._batcher, self._admission = batcher, admission
         self._loop = asyncio.get_running_loop()
         self._repository: Repository | None = None
-        self._failures: asyncio.Queue[str] = asyncio.Queue()
-        self._lanes: dict[Model, Lane[_Entry]] = {}
+        self._failure: str | None = None
+        # A model has a lane for images and one for tensors, as they can't share a batch.
+        self._lanes: WeakKeyDictionary[Model, list[Lane[_Entry]]] = WeakKeyDictionary()
+        metrics.READY.set_function(lambda: self.ready)
+        metrics.QUEUED_IMAGES.set_function(lambda: admission.images)
+        metrics.QUEUED_BYTES.set_function(lambda: admission.bytes)
 
     def open(self, repository: Repository) -> None:
+        """Swaps the models. Requests under way finish on those that they found."""
         self._repository = repository
+        metrics.MODEL_INFO.clear()
         for model in repository.models:
-            run = functools.partial(self._run, model)
-            lane = Lane(run, model.engine.max_batch, model.engine.max_workers)
-            self._lanes[model] = self._batcher.add(lane)
+            engine = model.engine
+            lanes = [Lane(self._run, engine.max_batch, engine.max_workers) for _ in range(2)]
+            self._lanes.setdefault(model, lanes)
+            labels = model.name, model.version, engine.precision, engine.device
+            metrics.MODEL_INFO.labels(*labels).set(1)
 
     @property
     def repository(self) -> Repository:
@@ -62,47 +84,75 @@ class Service:
             raise NotReadyError("The server is still loading its models. Try again shortly.")
         return self._repository
 
-    async def failure(self) -> str:
-        """Waits until a model's device has broken down, and says how."""
-        return await self._failures.get()
+    @property
+    def failure(self) -> str | None:
+        """Why the server can't go on, if it can't."""
+        return self._failure or self._batcher.trouble(_STUCK_SECONDS)
 
-    async def submit(
-        self, name: str, version: int, top_k: int, images: Sequence[ImageSource], wait: bool = False
-    ) -> asyncio.Future[list[Outcome]]:
-        """Queues images, and returns the future of their outcomes. Cancel it to drop the work.
-
-        A full queue raises QueueFullError or, with `wait`, holds the caller until there is room.
-        """
+    def find(self, call: Call, name: str, version: int) -> Model:
         model = self.repository.find(name, version)
-        if len(images) > MAX_IMAGES_PER_MESSAGE:
-            raise InvalidRequestError(
-                f"The request has {len(images)} images, and the limit is "
-                f"{MAX_IMAGES_PER_MESSAGE}. Split it."
-            )
-        size = sum(map(_size_of, images))
-        if wait:
-            await self._admission.wait_and_take(len(images), size)
-        else:
-            self._admission.take(len(images), size)
+        call.model = model.name
+        return model
 
-        request, now = _Request(len(images)), time.perf_counter()
-        jobs = (Job(image, top_k or DEFAULT_TOP_K, now) for image in images)
+    async def submit(self, call: Call, model: Model, inputs: Sequence[Input], top_k: int) -> Reply:
+        """Queues images or tensors, and returns the future of their outcomes.
+
+        Cancel that to drop the work. A full queue raises QueueFullError, unless the call is
+        patient.
+        """
+        lane = self._lanes[model][bool(inputs) and isinstance(inputs[0], np.ndarray)]
+        size = sum(map(_size_of, inputs))
+        if call.patient:
+            await self._admission.wait_and_take(len(inputs), size)
+        else:
+            self._refuse_if_late(call, lane)
+            self._admission.take(len(inputs), size)
+
+        request, now = _Request(model, len(inputs)), time.perf_counter()
+        jobs = (Job(each, top_k or DEFAULT_TOP_K, now) for each in inputs)
         entries = [_Entry(job, request, position) for position, job in enumerate(jobs)]
-        self._batcher.submit(self._lanes[model], entries)
+        self._batcher.submit(lane, entries)
         return request.reply
 
-    def _run(self, model: Model, batch: list[_Entry], alone: bool) -> None:
+    def _refuse_if_late(self, call: Call, lane: Lane[_Entry]) -> None:
+        if (
+            lane.waiting
+            and (wait := self._batcher.wait(lane)) > _DEADLINE_SHARE * call.seconds_left
+        ):
+            raise QueueFullError(
+                f"The server is busy: an answer would take about {wait:.2g} s, too near the call's "
+                "deadline. Try again shortly, or allow more time."
+            )
+
+    def _run(self, batch: list[_Entry], alone: bool) -> None:
+        model = batch[0].request.model
         wanted = [entry for entry in batch if not entry.request.reply.cancelled()]
         outcomes = model.classify([entry.job for entry in wanted], alone) if wanted else []
+        self._failure = self._failure or model.failure
         self._loop.call_soon_threadsafe(self._finish, batch, wanted, outcomes)
-        if model.failure:
-            self._loop.call_soon_threadsafe(self._failures.put_nowait, model.failure)
 
     def _finish(self, batch: list[_Entry], wanted: list[_Entry], outcomes: list[Outcome]) -> None:
-        self._admission.release(len(batch), sum(_size_of(entry.job.image) for entry in batch))
+        self._admission.release(len(batch), sum(_size_of(entry.job.input) for entry in batch))
         for entry, outcome in zip(wanted, outcomes, strict=True):
             entry.request.record(entry.position, outcome)
 
 
-def _size_of(image: ImageSource) -> int:
+def check_count(images: int) -> None:
+    """Before they are unpacked: a message has room for millions of empty ones."""
+    if images > MAX_IMAGES_PER_MESSAGE:
+        raise InvalidRequestError(
+            f"The request has {images} images, and the limit is {MAX_IMAGES_PER_MESSAGE}. Split it."
+        )
+
+
+def whole_number(text: str, meaning: str) -> int:
+    """For protocols that send numbers as text. Empty text is 0, which asks for the default."""
+    if text and not (len(text) < 11 and text.isascii() and text.isdigit()):
+        raise InvalidRequestError(f"{meaning} must be a whole number, not {text[:40]!r}.")
+    return int(text or 0)
+
+
+def _size_of(image: Input) -> int:
+    if isinstance(image, np.ndarray):
+        return image.nbytes
     return len(image.data if isinstance(image, RawImage) else image)

@@ -23,7 +23,7 @@ class Gated:
 
 def test_a_lone_item_starts_at_once_on_every_core_and_company_does_not():
     work, batcher = Gated(), Batcher(cores=2)
-    lane = batcher.add(Lane(work, max_batch=8))
+    lane = Lane(work, max_batch=8)
     batcher.submit(lane, ["first"])
     assert work.next() == (["first"], True)
     batcher.submit(lane, ["second"])
@@ -34,7 +34,7 @@ def test_a_lone_item_starts_at_once_on_every_core_and_company_does_not():
 
 def test_items_that_had_to_wait_are_batched_up_to_the_limit():
     work, batcher = Gated(), Batcher(cores=1)
-    lane = batcher.add(Lane(work, max_batch=3))
+    lane = Lane(work, max_batch=3)
     batcher.submit(lane, [0])
     work.next()
     for item in range(1, 6):
@@ -46,7 +46,7 @@ def test_items_that_had_to_wait_are_batched_up_to_the_limit():
 
 def test_a_light_lane_does_not_wait_for_a_heavy_one_that_has_every_core():
     heavy, light, batcher = Gated(), Gated(), Batcher(cores=2)
-    heavy_lane, light_lane = batcher.add(Lane(heavy, 1)), batcher.add(Lane(light, 1))
+    heavy_lane, light_lane = Lane(heavy, 1), Lane(light, 1)
     batcher.submit(heavy_lane, range(5))
     heavy.next(), heavy.next()
     light.gate.set()
@@ -63,8 +63,6 @@ def test_every_item_runs_once_in_its_own_lane(workers, submissions):
     ran, sent = [[], [], []], [[], [], []]
     lanes = [Lane(lambda batch, _, n=n: ran[n].append(batch), max_batch=n + 1) for n in range(3)]
     batcher = Batcher(workers)
-    for lane in lanes:
-        batcher.add(lane)
     for number, (n, count) in enumerate(submissions):
         sent[n] += (items := [(number, item) for item in range(count)])
         batcher.submit(lanes[n], items)

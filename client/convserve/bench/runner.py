@@ -7,17 +7,17 @@ import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Literal, NamedTuple
-
-import grpc
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from convserve import wire
-from convserve.bench.endpoint import ConvserveEndpoint, Endpoint, Failure, Reply
+from convserve.bench.endpoint import Endpoint, Failure, Reply
 from convserve.bench.generator import Share, generate
+from convserve.bench.native import GrpcEndpoint, HttpEndpoint
+from convserve.bench.oip import OipEndpoint
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop, Thresholds
 from convserve.bench.report import Report
 from convserve.bench.search import next_rate
@@ -25,8 +25,14 @@ from convserve.bench.summary import summarise
 from convserve.bench.tally import Tally
 from convserve.bench.workload import load_samples
 from convserve.errors import ConvserveError
+from convserve.route import DEFAULT_TARGET, Route, Tls
+
+Protocol = Literal["grpc", "http", "oip-grpc", "oip-http"]
+T = TypeVar("T")
 
 _REFERENCE_SECONDS = 1
+_MAX_REQUEST_BYTES = 512 * 2**20  # Of all together. A tensor is many times its file's size.
+_HOPELESS = ("NOT_FOUND", "UNAUTHENTICATED", "UNAVAILABLE", "UNIMPLEMENTED")
 _PROBE = ClosedLoop(32)  # Gives the rate search somewhere to start.
 
 
@@ -44,9 +50,12 @@ class Bench:
 
     def __init__(
         self,
-        target: str | Endpoint = wire.DEFAULT_TARGET,
+        target: str | Endpoint = DEFAULT_TARGET,
         model: str | None = None,
         *,
+        protocol: Protocol = "grpc",
+        tls: Tls | bool | None = None,
+        api_key: str | None = None,
         images: str | os.PathLike[str] | None = None,
         images_per_call: int = 1,
         pixels: int | None = None,
@@ -61,27 +70,33 @@ class Bench:
         ):
             raise ValueError("The duration, timeout, processes and images per call must be over 0.")
         self._target = str(target)
-        self._endpoint = (
-            ConvserveEndpoint(target, model, images_per_call > 1, pixels)
-            if isinstance(target, str)
-            else target
-        )
+        self._endpoint: Endpoint
+        if not isinstance(target, str):
+            self._endpoint = target
+        elif protocol == "grpc":
+            route = Route(target, tls, api_key)
+            self._endpoint = GrpcEndpoint(route, model, images_per_call > 1, pixels)
+        elif not model or pixels:
+            raise ValueError(f"The protocol {protocol} needs a model's name, and takes no pixels.")
+        elif protocol == "http":
+            self._endpoint = HttpEndpoint(Route(target, tls, api_key), model)
+        else:
+            route, over_http = Route(target, tls, api_key), protocol == "oip-http"
+            self._endpoint = _wait_for(OipEndpoint.discover(route, model, over_http, timeout))
         self._samples = load_samples(Path(images) if images else None, pixels)
         self._images_per_call, self._processes = images_per_call, processes
         self._duration, self._warmup, self._timeout = duration, warmup, timeout
         self._on_status = on_status
 
-        count = len(self._samples)
-        groups = [
-            [(first + n) % count for n in range(images_per_call)]
-            for first in range(0, count, images_per_call)
-        ]
-        self._calls = [
-            (group, self._endpoint.encode([self._samples[n].data for n in group]))
-            for group in groups
-        ]
-        with ThreadPoolExecutor(1) as thread:  # The caller's own thread may be running a loop.
-            self._reference = thread.submit(asyncio.run, self._reference_answers()).result()
+        self._calls: list[tuple[list[int], bytes]] = []
+        count, size = len(self._samples), 0
+        for first in range(0, count, images_per_call):
+            group = [(first + n) % count for n in range(images_per_call)]
+            request = self._endpoint.encode([self._samples[n].data for n in group])
+            self._calls.append((group, request))
+            if (size := size + len(request)) > _MAX_REQUEST_BYTES:
+                break
+        self._reference = _wait_for(self._reference_answers())
 
     def run(self, load: Load) -> Report:
         """Ctrl-C ends it early, with `interrupted` set in the report."""
@@ -129,9 +144,8 @@ class Bench:
                 if not isinstance(outcomes, Failure):
                     pairs = zip(group, outcomes, strict=True)
                     answers |= {n: reply for n, reply in pairs if isinstance(reply, Reply)}
-                elif outcomes.status in ("NOT_FOUND", "UNAVAILABLE", "UNIMPLEMENTED"):
-                    status = grpc.StatusCode[outcomes.status]
-                    raise wire.call_error(self._target, status, outcomes.message)
+                elif outcomes.status in _HOPELESS:
+                    raise wire.status_error(self._target, *outcomes)
                 if time.monotonic() > deadline:
                     break
         return answers
@@ -190,3 +204,8 @@ class Bench:
                 counts[pipe] = message
                 images, errors = map(sum, zip(*counts.values(), strict=True))
                 self._on_status(Status(load, time.monotonic() - origin, images, errors))
+
+
+def _wait_for(work: Coroutine[Any, Any, T]) -> T:
+    with ThreadPoolExecutor(1) as thread:  # The caller's own thread may be running a loop.
+        return thread.submit(asyncio.run, work).result()

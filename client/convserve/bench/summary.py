@@ -21,6 +21,7 @@ def summarise(
         _is_right(reply, label)
         for number, reply in tally.answers.items()
         if (label := samples[number].label) is not None
+        and (reply.label or label.isdigit())  # Some protocols give only the class's number.
     ]
     arrived = sum(part.answers for part in tally.slices.values())
     return Report(

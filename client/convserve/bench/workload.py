@@ -1,12 +1,16 @@
 """The images that a test sends."""
 
+import io
 import random
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from convserve.errors import ConvserveError
+from convserve.errors import ConvserveError, InvalidImageError
 from convserve.images import read_file
 from convserve_proto.datasets import labelled_images
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _BUILT_IN = Path(__file__).with_name("cat.jpg")  # By Stefan van der Walt; CC0.
 
@@ -26,17 +30,30 @@ def load_samples(folder: Path | None, pixels: int | None = None) -> list[Sample]
     random.Random(0).shuffle(files)
     samples, size = [], 0
     for path, label in files[:_MAX_IMAGES]:
-        data = _square_pixels(path, pixels) if pixels else read_file(path)
+        data = read_file(path)
+        data = _fitted(data, pixels, pixels).tobytes() if pixels else data
         samples.append(Sample(str(path) if folder else path.name, data, label))
         if (size := size + len(data)) > _MAX_BYTES:
             break
     return samples
 
 
-def _square_pixels(path: Path, side: int) -> bytes:
+def imagenet_tensor(data: bytes, height: int, width: int) -> bytes:
+    """FP32 planes, by ImageNet's usual recipe: the centre 87.5%, normalised."""
+    bands = _fitted(data, width, height, bleed=0.0625).split()
+    return b"".join(
+        band.convert("F").point(lambda v, m=mean, s=std: (v / 255 - m) / s).tobytes()
+        for band, mean, std in zip(bands, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
+    )
+
+
+def _fitted(data: bytes, width: int, height: int, bleed: float = 0) -> "Image.Image":
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise ConvserveError("Sending raw pixels needs Pillow: pip install pillow") from None
-    with Image.open(path) as image:
-        return ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), (side, side)).tobytes()
+        raise ConvserveError("Sending decoded pixels needs Pillow: pip install pillow") from None
+    try:
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    except OSError as error:
+        raise InvalidImageError(f"Pillow can't read one of the images ({error}).") from error
+    return ImageOps.fit(upright, (width, height), bleed=bleed)

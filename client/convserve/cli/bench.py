@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
+from convserve.cli.connection import connection_options
 from convserve.cli.terminal import printable
-from convserve.wire import DEFAULT_TARGET, DEFAULT_TIMEOUT
+from convserve.wire import DEFAULT_TIMEOUT
 from convserve_proto import MAX_IMAGES_PER_MESSAGE
 
 if TYPE_CHECKING:
@@ -46,7 +47,13 @@ def _latency_limits(
 
 
 @click.command()
-@click.option("--target", metavar="HOST:PORT", default=DEFAULT_TARGET, help="The server.")
+@connection_options
+@click.option(
+    "--protocol",
+    type=click.Choice(["grpc", "http", "oip-grpc", "oip-http"]),
+    default="grpc",
+    help="oip is the Open Inference Protocol, of this server or of any other.",
+)
 @click.option("--model", metavar="NAME", help="Needed only if the server has several.")
 @click.option(
     "--images",
@@ -138,6 +145,7 @@ def _latency_limits(
     help="Also write a self-contained report with charts.",
 )
 def bench(
+    connection: dict[str, Any],
     concurrency: list[int],
     rate: list[float],
     find_rate: bool,
@@ -186,7 +194,7 @@ def bench(
             )
             loads: list[Load] = [OpenLoop(per_s, arrivals) for per_s in rate]
             loads = loads or [ClosedLoop(n) for n in concurrency or [_DEFAULT_CONCURRENCY]]
-            tester = Bench(**settings, on_status=on_status)
+            tester = Bench(**connection, **settings, on_status=on_status)
         except ValueError as error:
             raise click.UsageError(printable(str(error))) from error
         try:

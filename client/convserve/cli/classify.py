@@ -6,12 +6,14 @@ import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from convserve import Client, ConvserveError, Result
+from convserve.cli.connection import connection_options
 from convserve.cli.terminal import TerminalProgress, printable
-from convserve.wire import DEFAULT_TARGET, DEFAULT_TIMEOUT
+from convserve.wire import DEFAULT_TIMEOUT
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.datasets import find_images
 
@@ -24,7 +26,7 @@ from convserve_proto.datasets import find_images
     required=True,
     type=click.Path(readable=False, path_type=Path),
 )
-@click.option("--target", metavar="HOST:PORT", default=DEFAULT_TARGET, help="The server.")
+@connection_options
 @click.option("--model", metavar="NAME", help="Needed only if the server has several.")
 @click.option(
     "--version",
@@ -49,7 +51,7 @@ from convserve_proto.datasets import find_images
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, an object for each file.")
 def classify(
     paths: Sequence[Path],
-    target: str,
+    connection: dict[str, Any],
     model: str | None,
     version: int | None,
     top_k: int,
@@ -62,15 +64,10 @@ def classify(
     """
     # A named file is sent whatever its suffix. One that is missing fails later, in its turn.
     files = [file for path in paths for file in (find_images(path) if path.is_dir() else [path])]
-    try:
-        client = Client(target)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--target") from error
-
     progress, started = TerminalProgress(), time.perf_counter()
     report = _JsonReport() if as_json else _TableReport(files)
     failed, ran = 0, ""
-    with client, contextlib.closing(report):
+    with Client(**connection) as client, contextlib.closing(report):
         outcomes = client.classify_many(
             files, model, version=version, top_k=top_k, timeout=timeout, return_exceptions=True
         )

@@ -2,12 +2,20 @@
 
 import logging
 import re
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from convserve.cli.extras import require
-from convserve_proto import DEFAULT_HOST, DEFAULT_PORT
+from convserve_models.errors import ModelError
+from convserve_proto import DEFAULT_HOST, DEFAULT_HTTP_PORT, DEFAULT_PORT
+from convserve_proto.credentials import KEY_VARIABLE, CredentialsError
+from convserve_server.errors import ServeError
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SECONDS = click.FloatRange(0, 3600)
 
 
 class _Port(click.IntRange):
@@ -37,6 +45,12 @@ def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
     help="The gRPC port; 0 takes a free one.",
 )
 @click.option(
+    "--http-port",
+    type=_Port(0, 65535),
+    metavar="N",
+    help=f"For HTTP, probes and metrics; by default {DEFAULT_HTTP_PORT}, if that is free.",
+)
+@click.option(
     "--device",
     metavar="auto|cpu|cuda[:N]",
     callback=_device,
@@ -57,22 +71,55 @@ def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
     help="Images held at once. Calls past that are refused, and streams wait.",
 )
 @click.option(
+    "--drain-delay",
+    type=_SECONDS,
+    metavar="SECONDS",
+    default=0,
+    help="After SIGTERM, go on serving this long while not ready, for balancers to notice.",
+)
+@click.option(
+    "--drain-timeout",
+    type=_SECONDS,
+    metavar="SECONDS",
+    default=30,
+    help="Then give the calls in progress this long.",
+)
+@click.option("--tls-cert", type=_FILE, help="Serve both ports over TLS, with this PEM chain.")
+@click.option("--tls-key", type=_FILE, help="The certificate's private key.")
+@click.option(
+    "--tls-client-ca", type=_FILE, help="Require client certificates from this authority."
+)
+@click.option(
+    "--api-key-file",
+    type=_FILE,
+    help=f"Require one of these keys, one on each line. Or set {KEY_VARIABLE}.",
+)
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@click.option("--log-requests", is_flag=True, help="Log each request's status and latency.")
+@click.option(
     "--cuda-fast-path",
     is_flag=True,
     help="Experimental: CUDA graphs, and decoding and resizing on the GPU.",
 )
 def serve(**options: Any) -> None:
-    """Serve models over gRPC.
+    """Serve models over gRPC and HTTP.
 
-    Each MODEL is a zoo name (lenet5, alexnet, vgg16, resnet18, resnet50), a bundle's folder, or
-    a folder of bundles laid out as NAME/VERSION/. Every option can also be set in the
+    Each MODEL is a zoo name such as resnet50, a bundle's folder, or a folder of bundles laid out
+    as NAME/VERSION/, which is watched for new versions. Every option can also be set in the
     environment, as CONVSERVE_PORT sets --port.
     """
     if not options["host"].strip():
         raise click.BadParameter("It is empty. Use 0.0.0.0 for all addresses.", param_hint="--host")
     require("cpu")
-    from convserve_server import app
+    from convserve_server import app, logs
+    from convserve_server.settings import Settings
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("convserve_server").setLevel(logging.INFO)
-    app.serve(app.Settings(**options))
+    settings = Settings(**options)
+    logs.configure(settings.log_format == "json", settings.log_requests)
+    try:
+        app.serve(settings)
+    except (CredentialsError, ModelError, ServeError) as error:
+        if settings.log_format == "text":
+            raise
+        logging.getLogger("convserve_server").critical("%s", error)
+        sys.exit(1)

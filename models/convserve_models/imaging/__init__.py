@@ -10,7 +10,7 @@ from convserve_models.imaging.picture import MAX_PIXELS, ImageSource, Pixels, Ra
 from convserve_models.imaging.view import render, view_of
 from convserve_models.manifest import Preprocessing
 
-__all__ = ["ImageSource", "Pixels", "RawImage", "assemble", "decode", "prepare"]
+__all__ = ["PROCESS_BUDGET", "ImageSource", "Pixels", "RawImage", "assemble", "decode", "prepare"]
 
 PROCESS_BUDGET = PixelBudget(MAX_PIXELS)
 

@@ -1,0 +1,98 @@
+"""convserve's own protocols, as the tester speaks them."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import grpc
+
+from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, rivals
+from convserve.bench.transports import grpc_method, http_path
+from convserve.errors import InvalidImageError
+from convserve.route import Route
+from convserve_proto import MAX_MESSAGE_BYTES, SERVICE_NAME
+from convserve_proto.v1 import classifier_pb2 as pb
+
+_STATUS_NAMES = {status.value[0]: status.name for status in grpc.StatusCode}
+
+
+@dataclass(frozen=True)
+class GrpcEndpoint:
+    """Classify for one image a call, and ClassifyBatch for more."""
+
+    route: Route
+    model: str | None
+    batched: bool
+    pixels: int | None = None  # The side of square RGB pixels, if that is what images are.
+
+    def encode(self, images: Sequence[bytes]) -> bytes:
+        query, messages = pb.Query(model=self.model), [self._message(data) for data in images]
+        request = (
+            pb.ClassifyBatchRequest(query=query, images=messages)
+            if self.batched
+            else pb.ClassifyRequest(query=query, image=messages[0])
+        )
+        if request.ByteSize() > MAX_MESSAGE_BYTES:
+            raise InvalidImageError(
+                f"{len(images)} of these images exceed a call's {MAX_MESSAGE_BYTES >> 20} MiB. "
+                "Send fewer in each."
+            )
+        return request.SerializeToString()
+
+    def _message(self, data: bytes) -> pb.Image:
+        if side := self.pixels:
+            return pb.Image(pixels=pb.Pixels(height=side, width=side, channels=3, data=data))
+        return pb.Image(encoded=data)
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Send]:
+        async def send(request: bytes, timeout: float) -> Outcomes:
+            if isinstance(response := await call(request, timeout), Failure):
+                return response
+            if not self.batched:
+                return [_reply(pb.Classification.FromString(response))]
+            return [
+                Failure(_STATUS_NAMES[outcome.error.code], outcome.error.message)
+                if outcome.HasField("error")
+                else _reply(outcome.classification)
+                for outcome in pb.ClassifyBatchResponse.FromString(response).outcomes
+            ]
+
+        method = f"/{SERVICE_NAME}/{'ClassifyBatch' if self.batched else 'Classify'}"
+        async with grpc_method(self.route, method) as call:
+            yield send
+
+
+@dataclass(frozen=True)
+class HttpEndpoint:
+    route: Route
+    model: str
+
+    def encode(self, images: Sequence[bytes]) -> bytes:
+        if len(images) != 1:
+            raise ValueError("The plain HTTP API takes one image in a call.")
+        return images[0]
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Send]:
+        async def send(request: bytes, timeout: float) -> Outcomes:
+            if isinstance(response := await call(request, timeout, {}), Failure):
+                return response
+            return [_reply(pb.Classification(**json.loads(response[0])))]
+
+        async with http_path(self.route, f"/v1/models/{quote(self.model, '')}/classify") as call:
+            yield send
+
+
+def _reply(message: pb.Classification) -> Reply:
+    best, timing = message.predictions[0], message.timing
+    return Reply(
+        best.index,
+        rivals((p.index, p.probability) for p in message.predictions),
+        best.label,
+        (message.model, message.version, message.precision, message.device),
+        message.batch_size,
+        (timing.queue_ms, timing.decode_ms, timing.inference_ms),
+    )

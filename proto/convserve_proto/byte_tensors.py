@@ -1,0 +1,17 @@
+"""The Open Inference Protocol's raw BYTES: each element is its 4-byte length, then itself."""
+
+from collections.abc import Iterable
+
+
+def pack(elements: Iterable[bytes]) -> bytes:
+    return b"".join(part for data in elements for part in (len(data).to_bytes(4, "little"), data))
+
+
+def unpack(raw: bytes | memoryview, count: int) -> list[bytes] | None:
+    """None unless `raw` is exactly `count` elements."""
+    elements, end = [], 0
+    for _ in range(count):
+        start = end + 4
+        end = start + int.from_bytes(raw[end:start], "little")
+        elements.append(bytes(raw[start:end]))
+    return elements if end == len(raw) else None

@@ -1,0 +1,227 @@
+"""The Open Inference Protocol's view of a model, for both of its transports."""
+
+import importlib.metadata
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convserve_models.runtime import Logits
+from convserve_proto import MAX_IMAGES_PER_MESSAGE, byte_tensors
+from convserve_server.call import Call
+from convserve_server.engine import Input
+from convserve_server.errors import InvalidRequestError, RequestError
+from convserve_server.model import Model, Outcome, softmax
+from convserve_server.service import Reply, Service, check_count, whole_number
+
+SERVER_METADATA: dict[str, Any] = {
+    "name": "convserve",
+    "version": importlib.metadata.version("convserve"),
+    "extensions": ["classification", "model_configuration", "binary_tensor_data"],
+}
+_PLATFORM = "onnxruntime_onnx"
+# NAME:tensor is NAME, described to tools that insist on one input and one output.
+_TENSOR_VIEW = ":tensor"
+_MAX_LISTED = 16
+
+Json = dict[str, Any]
+
+
+class InputTensor(NamedTuple):
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    data: bytes | memoryview | Sequence[bytes] | Sequence[float]  # Raw, or its elements.
+
+
+class OutputRequest(NamedTuple):
+    name: str
+    classes: int = 0  # Above 0, it asks for that many of the best as text.
+
+
+class OutputTensor(NamedTuple):
+    name: str
+    datatype: str
+    shape: tuple[int, int]
+    values: Logits | list[str]
+
+    @property
+    def raw(self) -> bytes:
+        if isinstance(self.values, list):
+            return byte_tensors.pack(text.encode() for text in self.values)
+        return self.values.astype("<f4", copy=False).tobytes()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A model under the name that the caller gave it."""
+
+    name: str
+    model: Model
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"precision": self.model.engine.precision, "device": self.model.engine.device}
+
+    def metadata(self, versions: list[str]) -> Json:
+        def described(name: str, datatype: str, dims: list[int]) -> Json:
+            return {"name": name, "datatype": datatype, "shape": [-1, *dims]}
+
+        return {
+            "name": self.name,
+            "versions": versions,
+            "platform": _PLATFORM,
+            "inputs": [described(*tensor) for tensor in self._inputs],
+            "outputs": [described(*tensor) for tensor in self._outputs],
+        }
+
+    def config(self) -> Json:
+        def described(name: str, datatype: str, dims: list[int]) -> Json:
+            kind = "TYPE_STRING" if datatype == "BYTES" else "TYPE_FP32"
+            return {"name": name, "data_type": kind, "dims": dims}
+
+        inputs = [described(*tensor) for tensor in self._inputs]
+        for each in inputs:
+            each["format"] = "FORMAT_NCHW" if each["name"] == "input" else "FORMAT_NONE"
+            each["optional"] = len(inputs) > 1
+        return {
+            "name": self.name,
+            "platform": _PLATFORM,
+            "backend": "onnxruntime",
+            "max_batch_size": MAX_IMAGES_PER_MESSAGE,
+            "input": inputs,
+            "output": [described(*tensor) for tensor in self._outputs],
+        }
+
+    @property
+    def _tensor_shape(self) -> list[int]:
+        height, width, channels = self.model.preprocessing.shape
+        return [channels, height, width]
+
+    @property
+    def _inputs(self) -> list[tuple[str, str, list[int]]]:
+        both = [("image", "BYTES", [1]), ("input", "FP32", self._tensor_shape)]
+        return both[self.name.endswith(_TENSOR_VIEW) :]
+
+    @property
+    def _outputs(self) -> list[tuple[str, str, list[int]]]:
+        both = [(name, "FP32", [len(self.model.labels)]) for name in ("probabilities", "logits")]
+        return both[self.name.endswith(_TENSOR_VIEW) :]
+
+    def unpack(self, tensors: Sequence[InputTensor]) -> list[Input]:
+        if len(tensors) != 1:
+            raise self._misfit(f"The request has {len(tensors)} inputs")
+        name, datatype, shape, data = tensors[0]
+        count, *dims = shape[:8] or [-1]
+        images = (name, datatype) == ("image", "BYTES") and dims in ([], [1])
+        floats = (name, datatype) == ("input", "FP32") and dims == self._tensor_shape
+        if count < 1 or not (images or floats):
+            raise self._misfit(f"{name[:100]!r} is {datatype[:20]!r} {list(shape[:8])}")
+        check_count(count)
+
+        raw = isinstance(data, bytes | memoryview)
+        if images:
+            files = byte_tensors.unpack(data, count) if raw else data  # type: ignore[arg-type]
+            if files is None or len(files) != count:
+                raise InvalidRequestError(
+                    f"The data of 'image' is not {count} files. Raw data has each file's length, "
+                    "in 4 little-endian bytes, and then the file."
+                )
+            return list(files)  # type: ignore[arg-type]
+        if len(data) != (size := math.prod(shape) * (4 if raw else 1)):
+            unit = "bytes" if raw else "numbers"
+            raise InvalidRequestError(
+                f"FP32 {list(shape)} takes {size:,} {unit}, but {len(data):,} were sent."
+            )
+        array = np.frombuffer(data, "<f4") if raw else np.array(data, np.float32)  # type: ignore[arg-type]
+        return list(array.reshape(shape))
+
+    def _misfit(self, cause: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"{cause}. {self.model.name} takes exactly one input: 'image', BYTES [N, 1] of encoded "
+            f"files, or 'input', FP32 [N, {str(self._tensor_shape)[1:]} of preprocessed pixels."
+        )
+
+    def outputs(
+        self, wanted: Sequence[OutputRequest], outcomes: list[Outcome]
+    ) -> list[OutputTensor]:
+        """The protocol has no place for one image's error, so the first fails the request."""
+        rows = []
+        for number, outcome in enumerate(outcomes):
+            if isinstance(outcome, InvalidRequestError):
+                raise InvalidRequestError(f"Image {number}: {outcome}")
+            if isinstance(outcome, RequestError):
+                raise outcome
+            rows.append(outcome.logits)
+        logits = np.array(rows)
+        return [
+            self._output(name, logits if name == "logits" else softmax(logits), classes)
+            for name, classes in wanted
+        ]
+
+    def _output(self, name: str, values: Logits, classes: int) -> OutputTensor:
+        if not classes:
+            return OutputTensor(name, "FP32", (len(values), values.shape[1]), values)
+        best = np.argsort(-values, axis=1, kind="stable")[:, :classes]
+        texts = [
+            f"{row[index]:f}:{index}:{self.model.labels[index]}"
+            for row, indices in zip(values, best.tolist(), strict=True)
+            for index in indices
+        ]
+        return OutputTensor(name, "BYTES", (len(best), best.shape[1]), texts)
+
+
+def check_listed(inputs: int, outputs: int) -> None:
+    """Before they are unpacked: a message has room for millions of empty ones."""
+    if max(inputs, outputs) > _MAX_LISTED:
+        raise InvalidRequestError("A request takes one input, and up to two outputs.")
+
+
+class Oip:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def find(self, call: Call, name: str, version: str) -> Endpoint:
+        # Triton's tools send -1 for the latest.
+        number = whole_number("" if version == "-1" else version, "The model's version")
+        model = self._service.find(call, name.removesuffix(_TENSOR_VIEW), number)
+        return Endpoint(name or model.name, model)
+
+    def describe(self, name: str, version: str) -> Endpoint:
+        """For what is not counted as one of the model's requests."""
+        return self.find(Call(""), name, version)
+
+    def model_ready(self, name: str, version: str) -> bool:
+        try:
+            self.describe(name, version)
+        except RequestError:
+            return False
+        return True
+
+    def metadata(self, name: str, version: str) -> Json:
+        endpoint = self.describe(name, version)
+        return endpoint.metadata(self._service.repository.versions_of(endpoint.model.name))
+
+    def index(self) -> list[Json]:
+        models = self._service.repository.models
+        return [{"name": m.name, "version": str(m.version), "state": "READY"} for m in models]
+
+    async def submit(
+        self,
+        call: Call,
+        endpoint: Endpoint,
+        inputs: Sequence[InputTensor],
+        outputs: Sequence[OutputRequest],
+    ) -> tuple[Reply, Sequence[OutputRequest]]:
+        """The future of the outcomes, and the outputs to make of them."""
+        items, names = endpoint.unpack(inputs), [output.name for output in outputs]
+        if sorted(names) not in ([], ["logits"], ["probabilities"], ["logits", "probabilities"]):
+            raise InvalidRequestError(
+                f"The outputs are 'probabilities' and 'logits', not {str(names)[:200]}."
+            )
+        if any(output.classes < 0 for output in outputs):
+            raise InvalidRequestError("`classification` is a number of classes, from 1 up.")
+        usual = OutputRequest("probabilities" if inputs[0].name == "image" else "logits")
+        return await self._service.submit(call, endpoint.model, items, top_k=1), outputs or [usual]
