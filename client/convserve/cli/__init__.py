@@ -10,6 +10,7 @@ import click
 from convserve.cli.bench import bench
 from convserve.cli.classify import classify
 from convserve.cli.export import export
+from convserve.cli.inspect import inspect
 from convserve.cli.serve import serve
 from convserve.cli.terminal import printable
 from convserve.cli.train import train
@@ -34,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[bench, classify, export, serve, train],
+    commands=[bench, classify, export, inspect, serve, train],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="convserve")

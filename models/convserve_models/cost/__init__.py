@@ -1,0 +1,1 @@
+"""What a network costs, layer by layer: parameters, multiply-adds and measured time."""
