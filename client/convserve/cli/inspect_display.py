@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -17,12 +18,10 @@ _PARAMETERS, _COMPUTE, _TIME = "cyan", "magenta", "yellow"
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
 _LEAST_NAME, _LEAST_BAR, _MOST_BAR = 12, 5, 20
 
-# Only Text is printed: rich would read markup in a str.
-Column = list[Text]
-
 
 def print_report(report: Report) -> None:
-    console = Console(highlight=False)
+    """Everything is printed as Text, since rich would read markup in a str."""
+    console = Console()
 
     def say(*paragraphs: str) -> None:
         console.print()
@@ -48,21 +47,36 @@ def print_report(report: Report) -> None:
         say(*report.notes)
 
 
+class _Bars(NamedTuple):
+    shares: list[float]  # Of the column's width, for each row.
+    style: str
+
+    def cell(self, row: int, width: int) -> Text:
+        length = self.shares[row] * width
+        if sys.stdout.encoding.lower().startswith("utf"):
+            whole, part = divmod(round(length * 8), 8)
+            bar = (_EIGHTHS[-1] * whole + _EIGHTHS[part]).rstrip()
+        else:
+            bar = "#" * round(length)
+        return Text(bar.ljust(width), self.style)
+
+
 class _Table:
-    """Bars take the width that is left. Names give way next, and figures never."""
+    """Bars take the width that is left. Then names give way, on a terminal only; figures never."""
 
     def __init__(self, heading: str, names: Sequence[str]) -> None:
         self._names = [printable(name) for name in (heading, *names)]
-        self._columns: list[Column | tuple[Sequence[float], str]] = []
+        self._columns: list[list[Text] | _Bars] = []
 
     def add(self, heading: str, cells: Sequence[str], left: bool = False) -> None:
         width = max(map(len, (heading, *cells)))
         align = str.ljust if left else str.rjust
         self._columns.append([Text(align(cell, width)) for cell in (heading, *cells)])
 
-    def add_bars(self, values: Sequence[float], style: str) -> None:
-        """The largest value fills the column. Rows past the last value have no bar."""
-        self._columns.append((values, style))
+    def add_bars(self, values: Sequence[float], style: str, full: float = 0) -> None:
+        """`full` fills the column; by default the largest value does. A total has no bar."""
+        full = full or max(values, default=0) or 1
+        self._columns.append(_Bars([0, *(value / full for value in values), 0], style))
 
     def print(self, console: Console, total: bool = True) -> None:
         figures = [column for column in self._columns if isinstance(column, list)]
@@ -70,13 +84,15 @@ class _Table:
         room = console.width - len(self._columns) - sum(len(column[0]) for column in figures)
         longest = max(map(cell_len, self._names))
         bar_width = min(max((room - longest) // bars, _LEAST_BAR), _MOST_BAR)
-        name_width = min(longest, max(room - bars * bar_width, _LEAST_NAME))
+        name_width = longest
+        if console.is_terminal:
+            name_width = min(longest, max(room - bars * bar_width, _LEAST_NAME))
         console.print()
         for row, name in enumerate(self._names):
             cells = [_fitted(name, name_width)]
             for column in self._columns:
                 cells.append(
-                    column[row] if isinstance(column, list) else _bar(*column, row - 1, bar_width)
+                    column[row] if isinstance(column, list) else column.cell(row, bar_width)
                 )
             line = Text(" ").join(cells)
             line.rstrip()
@@ -93,16 +109,6 @@ def _fitted(name: str, width: int) -> Text:
             name = name[1:]
         name = f"..{name}"
     return Text(name + " " * (width - cell_len(name)))
-
-
-def _bar(values: Sequence[float], style: str, row: int, width: int) -> Text:
-    share = values[row] / (max(values) or 1) if 0 <= row < len(values) else 0
-    if sys.stdout.encoding.lower().startswith("utf"):
-        whole, part = divmod(round(share * width * 8), 8)
-        bar = (_EIGHTHS[-1] * whole + _EIGHTHS[part]).rstrip()
-    else:
-        bar = "#" * round(share * width)
-    return Text(bar.ljust(width), style)
 
 
 def _print_layers(console: Console, report: Report) -> None:
@@ -130,7 +136,7 @@ def _print_kinds(console: Console, report: Report) -> None:
     table.add("Layers", [str(len(layers)) for layers in kinds.values()])
     for at, (heading, style) in enumerate([("Parameters", _PARAMETERS), ("Mul-adds", _COMPUTE)]):
         table.add(f" {heading}", [f"{share[at]:.1%}" for share in shares])
-        table.add_bars([share[at] for share in shares], style)
+        table.add_bars([share[at] for share in shares], style, full=1)
     table.print(console, total=False)
 
 
@@ -161,10 +167,11 @@ def _print_times(console: Console, report: Report) -> None:
     work = [*(layer.multiply_adds for layer in layers), *[0] * len(rest)]
     table.add("Mul-adds", [_rounded(n) if n else "" for n in (*work, report.multiply_adds)])
     table.add_bars(work, _COMPUTE)
+    slowest = max(ms or 0 for timing in timings for ms in times(timing))
     for precision, timing in report.timings.items():
         cells = ["" if ms is None else f"{ms:.3f}" for ms in (*times(timing), timing.total_ms)]
         table.add(f"{precision} ms", cells)
-        table.add_bars([ms or 0 for ms in times(timing)], _TIME)
+        table.add_bars([ms or 0 for ms in times(timing)], _TIME, full=slowest)
     table.print(console)
 
 

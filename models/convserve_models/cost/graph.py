@@ -4,7 +4,7 @@ from math import prod
 
 from onnx import NodeProto
 
-from convserve_models.cost.layers import Kind, MisfitError, Shape, Window, check_fit, sides
+from convserve_models.cost.layers import Kind, MisfitError, Shape, Window, sides
 from convserve_models.cost.ledger import Ledger, Step, Weights, window
 from convserve_models.cost.shapes import ShapedGraph, attributes, label
 
@@ -34,8 +34,7 @@ class GraphCount:
         self.nodes: list[NodeProto] = []
         self._ledger = Ledger(graph.batch)
         self._made_of: dict[str, Weights] = {
-            tensor.name: {tensor.name: prod(tensor.dims)}
-            for tensor in graph.model.graph.initializer
+            name: {name: prod(tensor.dims)} for name, tensor in graph.stored.items()
         }
         self._awaiting_bias: dict[str, int] = {}  # The output of a layer without one, to its index.
         for node in graph.nodes:
@@ -96,16 +95,14 @@ class GraphCount:
             ledger.other(step)
 
     def _record_weighted(self, node: NodeProto, step: Step) -> None:
-        given = attributes(node)
         left, right = node.input[0], node.input[_PARAMETER_PLACES[node.op_type][0]]
-        kernel = self.graph.shape(right)
         if node.op_type in _CONVOLUTIONS:
+            kernel = self.graph.shape(right)
             moves = _window(node, step, kernel[2:])
             self._ledger.convolution(step, kernel, moves, node.op_type == "ConvTranspose")
         else:
-            terms = self.graph.shape(left)[0 if given.get("transA") else -1]
-            check_fit(step.name, kernel[-1] if given.get("transB") else kernel[-2:][0], terms)
-            self._ledger.product(step, terms, weighted=not {left, right} <= self.graph.from_image)
+            weighted = not {left, right} <= self.graph.from_image
+            self._ledger.product(step, self.graph.terms(node), weighted)
         if len(step.weights) == 1:
             self._awaiting_bias[node.output[0]] = len(self.nodes)
 
@@ -123,17 +120,17 @@ def _window(node: NodeProto, step: Step, filter: Shape = ()) -> Window:
     strides, dilations = (given.get(key, [1] * len(filter)) for key in ("strides", "dilations"))
     spans = [(side - 1) * dilation + 1 for side, dilation in zip(filter, dilations, strict=True)]
     # What the last position of the filter needs beyond the input, along each axis.
-    axes = zip(step.source[2:], step.output[2:], strides, spans, strict=True)
+    large, small = step.source[2:], step.output[2:]
+    if node.op_type == "ConvTranspose":
+        large, small = small, large
+    axes = zip(large, small, strides, spans, strict=True)
     lacking = [max((out - 1) * stride + span - side, 0) for side, out, stride, span in axes]
     padding = given.get("pads", [0] * 2 * len(filter))
-    if node.op_type == "ConvTranspose":
-        pass
-    elif (automatic := given.get("auto_pad", b"")).startswith(b"SAME"):
+    if (automatic := given.get("auto_pad", b"")).startswith(b"SAME"):
         less, more = [n // 2 for n in lacking], [n - n // 2 for n in lacking]
         padding = less + more if automatic == b"SAME_UPPER" else more + less
-    elif min(step.output) < 1 or (
-        not given.get("ceil_mode")
-        and any(n > sum(padding[axis :: len(filter)]) for axis, n in enumerate(lacking))
-    ):
+    # ONNX's inference rounds toward zero, so it can give a filter one place where it has none.
+    overhangs = any(n > sum(padding[axis :: len(filter)]) for axis, n in enumerate(lacking))
+    if min(step.output) < 1 or (overhangs and not given.get("ceil_mode")):
         raise MisfitError(f"{step.name} would get {sides(step.source[2:])}, less than its filter")
     return window(filter, strides, padding, dilations, given.get("group", 1))

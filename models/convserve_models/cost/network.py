@@ -53,8 +53,9 @@ def count_network(network: nn.Module, input_shape: Shape) -> Account:
     # A device context also turns off the transformer layers' fused kernels, which hide their parts.
     with _evaluating(network), torch.inference_mode(), device, sdpa_kernel(SDPBackend.MATH):
         image = torch.zeros(1, channels, height, width)
+        watcher = _Watcher(network, image)
         with (
-            _Watcher(network, image) as watcher,
+            watcher,
             register_module_forward_pre_hook(watcher.enter),
             register_module_forward_hook(watcher.leave, always_call=True),
         ):
@@ -81,9 +82,11 @@ class _Watcher(TorchDispatchMode):
     """A parameter belongs to the step at which it, or something made of it, meets the image."""
 
     def __init__(self, network: nn.Module, image: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger(batch=1)
-        self._names = {module: name for name, module in network.named_modules()}
+        self._names: dict[nn.Module, str] = {
+            module: name for name, module in network.named_modules()
+        }
         self._running = [network]
         self._from_image = WeakIdKeyDictionary({image: True})
         self._made_of = WeakIdKeyDictionary(

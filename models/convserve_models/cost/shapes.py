@@ -53,19 +53,24 @@ class ShapedGraph:
 
     def __init__(self, model: onnx.ModelProto, path: Path, size: Size | None = None) -> None:
         self.model, self.path = model, path
-        self.nodes = [node for node in model.graph.node if node.domain != "ai.onnx.ml"]
+        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.nodes: list[NodeProto] = []
+        for node in model.graph.node:
+            if node.op_type == "Constant" and "value" in (given := attributes(node)):
+                self.stored[node.output[0]] = given["value"]
+            elif node.domain != "ai.onnx.ml":  # These only put labels to the answer.
+                self.nodes.append(node)
         self._opsets = {o.domain.removeprefix("ai.onnx"): o.version for o in model.opset_import}
         if self._opsets.get("", 0) < _OLDEST_OPSET:
             raise ModelError(
                 f"{path} is older than ONNX opset {_OLDEST_OPSET}. Export it again, or upgrade it "
                 "with onnx.version_converter."
             )
-        self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self._makers = {name: node for node in self.nodes for name in node.output}
         self._values: dict[str, NDArray[Any]] = {}
         self.types = {
             name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-            for name, tensor in self._stored.items()
+            for name, tensor in self.stored.items()
         }
         self.input, self.image_shape = self._sized_input(size)
         self.types[self.input.name] = self.input.type
@@ -88,8 +93,12 @@ class ShapedGraph:
             self._values[tensor] = self._evaluate(tensor)
         return self._values[tensor]
 
+    def terms(self, product: NodeProto) -> int:
+        """How many products are summed in each value of a matrix product."""
+        return self.shape(product.input[0])[0 if attributes(product).get("transA") else -1]
+
     def _sized_input(self, size: Size | None) -> tuple[onnx.ValueInfoProto, Shape]:
-        inputs = [value for value in self.model.graph.input if value.name not in self._stored]
+        inputs = [value for value in self.model.graph.input if value.name not in self.stored]
         if len(inputs) != 1:
             raise ModelError(
                 f"{self.path} has {len(inputs)} inputs. Export it with the images as its only one."
@@ -126,14 +135,17 @@ class ShapedGraph:
         }
         if node.op_type == "Reshape" and node.input[1] in shaping:
             self._check_reshape(node)
+        elif node.op_type in ("Gemm", "MatMul"):
+            right = self.shape(node.input[1])[-2:]
+            takes = right[-1 if attributes(node).get("transB") else 0]
+            check_fit(label(node), takes, gets=self.terms(node))
         schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         types = {name: self.types[name] for name in inputs}
         try:
             self.types |= infer_node_outputs(schema, node, types, shaping)
         except (InferenceError, ValidationError) as error:
-            raise MisfitError(
-                f"{label(node)} fails ({str(error).partition(chr(10))[0]})"
-            ) from error
+            cause = str(error).partition("\n")[0]
+            raise MisfitError(f"{label(node)} fails ({cause})") from error
 
         output = self.types.get(node.output[0], onnx.TypeProto()).tensor_type
         if not output.HasField("shape") or not all(
@@ -144,15 +156,13 @@ class ShapedGraph:
             self.from_image.update(name for name in node.output if name)
 
     def _evaluate(self, tensor: str) -> NDArray[Any]:
-        if tensor in self._stored:
-            return self._read(self._stored[tensor])
+        if tensor in self.stored:
+            return self._read(self.stored[tensor])
         node = self._makers[tensor]
-        given = attributes(node)
-        if node.op_type == "Constant" and "value" in given:
-            return self._read(given["value"])
         if node.op_type in _MEASURING:
             dims = np.array(self.shape(node.input[0]), np.int64)
-            part = dims[given.get("start") : given.get("end")]
+            start, end = (attributes(node).get(key) for key in ("start", "end"))
+            part = dims[start:end]
             return part if node.op_type == "Shape" else np.array(dims.prod())
         from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 

@@ -26,6 +26,8 @@ _ENOUGH_SECONDS = 1.0
 _TAG = re.compile(r"<layer (\d+)>")
 # onnxruntime adds these around a layer, and may name them after it.
 _CONVERSIONS = {"DequantizeLinear", "QuantizeLinear", "Reshape", "Transpose"}
+# It runs a lone BatchNormalization or Mul as a convolution, named like the layer's before it.
+_DISGUISED = {"_bn_nchwc": "BatchNormalization", "_mul_nchwc": "Mul"}
 
 Event = dict[str, Any]
 
@@ -47,7 +49,7 @@ def time_layers(count: GraphCount, layers: Sequence[Layer]) -> Timing:
                 if (index := _layer_of(kernel, count)) in names:
                     layer_us[names[index]] += kernel["dur"]
                 else:
-                    other_us[kernel["args"]["op_name"]] += kernel["dur"]
+                    other_us[_operator(kernel)] += kernel["dur"]
         for samples, spent in ((of_layers, layer_us), (of_others, other_us)):
             for name, microseconds in spent.items():
                 samples[name].append(microseconds)
@@ -65,18 +67,25 @@ def time_layers(count: GraphCount, layers: Sequence[Layer]) -> Timing:
     )
 
 
+def _operator(kernel: Event) -> str:
+    real = (operator for mark, operator in _DISGUISED.items() if mark in kernel["name"])
+    return next(real, str(kernel["args"]["op_name"]))
+
+
 def _layer_of(kernel: Event, count: GraphCount) -> int | None:
     if not (tag := _TAG.search(kernel["name"])):
         return None
-    index, operator = int(tag[1]), kernel["args"]["op_name"]
-    return None if operator in _CONVERSIONS - {count.nodes[index].op_type} else index
+    index = int(tag[1])
+    foreign = {*_CONVERSIONS, *_DISGUISED.values()} - {count.nodes[index].op_type}
+    return None if _operator(kernel) in foreign else index
 
 
 def _tagged(count: GraphCount) -> onnx.ModelProto:
     """A copy of the graph at its new size, whose names say which layer they belong to.
 
     A fused kernel keeps its first node's name, but an NCHWc kernel is named after its output,
-    which may be an activation's. So each tensor is tagged with the last layer that led to it.
+    which may be that of a norm or an activation fused into it. So each tensor is tagged with the
+    last layer before it that can't be fused away.
     """
     model = onnx.ModelProto()
     model.CopyFrom(count.graph.model)
@@ -87,7 +96,7 @@ def _tagged(count: GraphCount) -> onnx.ModelProto:
     for number, node in enumerate(graph.node):
         index = layer_making.get(node.output[0])
         node.name = f"node {number}" if index is None else f"<layer {index}>"
-        if index is None:
+        if index is None or count.account.layers[index].kind in ("norm", "other"):
             index = max((owners[name] for name in node.input if name in owners), default=None)
         if index is not None and node.output[0] in count.graph.from_image:
             owners[node.output[0]] = index
