@@ -55,6 +55,13 @@ COMPUTED_RESHAPE = """
     target = Concat<axis=0>(first, rest)
     flat = Reshape(c, target)
 """
+QUANTIZED_RESHAPE = """
+    stored = Constant<value = int8[2] {0, 40}>()
+    scale = Constant<value = float {2}>()
+    sides = DequantizeLinear(stored, scale)
+    target = Cast<to=7>(sides)
+    flat = Reshape(c, target)
+"""
 FORMS = {
     "free batch": {},
     "fixed batch": {"shape": "6,3,8,10"},
@@ -64,6 +71,7 @@ FORMS = {
     },
     "external data": {"save_as_external_data": True, "size_threshold": 0, "location": "data"},
     "old opset": {"opset": 7, "body": PLAIN.replace("flat = Flatten(c)", COMPUTED_RESHAPE)},
+    "quantized shape": {"body": PLAIN.replace("flat = Flatten(c)", QUANTIZED_RESHAPE)},
     "constant node": {
         "body": "e = Constant<value = float[5] {1, 2, 3, 4, 5}>()\n" + PLAIN,
         "weights": {name: WEIGHTS[name] for name in "wbd"},
@@ -79,7 +87,8 @@ FORMS = {
 def test_one_network_in_many_forms(form, tmp_path):
     report = inspect_model(save(tmp_path, **FORMS[form]), timed=True)
     assert (report.input_shape, rows(report)) == ((8, 10, 3), PLAIN_LAYERS)
-    assert {report.layers[0].name, report.layers[2].name} <= report.timings["fp32"].layers_ms.keys()
+    (timing,) = report.timings.values()
+    assert {report.layers[0].name, report.layers[2].name} <= timing.layers_ms.keys()
 
 
 def test_scales_and_zero_points_are_not_parameters():
@@ -161,7 +170,7 @@ FIXED_RESHAPE = PLAIN.replace(
     [
         ({}, (16, 10), "16x10: product takes 80 values, and would get 160"),
         ({"body": FIXED_RESHAPE}, (10, 10), "flat takes 80 values, and would get 100"),
-        ({"body": FIXED_RESHAPE}, (16, 10), "flattens to a fixed length"),
+        ({"body": FIXED_RESHAPE}, (16, 10), "dense head would get 2 times the values"),
         ({"shape": "N,3,H,W"}, None, "leaves the size of its input open.*--size"),
         ({"shape": "N,80", "body": "y = MatMul(x, d)"}, (8, 8), "no height and width"),
         ({"shape": "N,3,9,10"}, None, "not a sound network"),
@@ -175,6 +184,18 @@ FIXED_RESHAPE = PLAIN.replace(
 def test_refusals(tmp_path, options, size, message):
     with pytest.raises(ModelError, match=message):
         inspect_model(save(tmp_path, **options), size)
+
+
+@given(st.data())
+def test_a_damaged_file_is_counted_or_refused(tmp_path_factory, data):
+    content = bytearray((FORMAT_1 / "model.int8.onnx").read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+    (path := tmp_path_factory.getbasetemp() / "damaged.onnx").write_bytes(content)
+    try:
+        outcome = inspect_model(str(path)).model
+    except ModelError as error:
+        outcome = str(error)
+    assert path.name in outcome
 
 
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04 a checkpoint", b"\xff" * 99])

@@ -134,7 +134,13 @@ def _count(path: Path, size: Size | None, model: "ModelProto | None" = None) -> 
     from convserve_models.cost.graph import GraphCount
     from convserve_models.cost.shapes import ShapedGraph, read_model
 
-    return GraphCount(ShapedGraph(model or read_model(path), path, size))
+    try:
+        return GraphCount(ShapedGraph(model or read_model(path), path, size))
+    except (LookupError, TypeError, ValueError) as error:  # How onnx meets a malformed node.
+        raise ModelError(
+            f"{path} is not a well-formed ONNX model ({type(error).__name__}: {error}). Copy or "
+            "export it again."
+        ) from error
 
 
 def _time(count: "GraphCount", account: Account) -> Timing:

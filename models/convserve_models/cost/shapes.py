@@ -17,7 +17,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
-from convserve_models.cost.layers import MisfitError, Shape, Size, check_fit, sides
+from convserve_models.cost.layers import MisfitError, Shape, Size, check_fit
 from convserve_models.errors import ModelError
 
 _OLDEST_OPSET = 7  # As for onnxruntime.
@@ -168,7 +168,14 @@ class ShapedGraph:
 
         inputs = {name: self.value(name) for name in node.input if name}
         graph = helper.make_graph([node], "", [], [onnx.ValueInfoProto(name=tensor)])
-        return np.asarray(ReferenceEvaluator(graph, self._opsets).run(None, inputs)[0])
+        # It lacks the older Q and DQ, of which the newest are supersets.
+        newest = node.op_type in ("QuantizeLinear", "DequantizeLinear")
+        opsets = {"": onnx.defs.onnx_opset_version()} if newest else self._opsets
+        try:
+            (value,) = ReferenceEvaluator(graph, opsets).run(None, inputs)
+        except RuntimeError as error:
+            raise self._unknown(node, "onnx can't work out its value") from error
+        return np.asarray(value)
 
     def _read(self, tensor: TensorProto) -> NDArray[Any]:
         try:
@@ -190,7 +197,8 @@ class ShapedGraph:
         for output in self.model.graph.output:
             shape = self.shape(output.name) if output.name in self.types else ()
             if len(shape) == 2 and shape[0] != self.batch:
-                raise MisfitError(f"it flattens to a fixed length, and would answer {sides(shape)}")
+                times = shape[0] / self.batch
+                raise MisfitError(f"its dense head would get {times:g} times the values it takes")
 
     def _unknown(self, node: NodeProto, cause: str) -> ModelError:
         return ModelError(
