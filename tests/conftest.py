@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from convserve_models.errors import ModelError
 from convserve_models.zoo import zoo_model
 from convserve_models.zoo.weights import fetch_published
 from networks import export_network, shade_network
-from support import ROOT, convserve, has_cuda_provider, serving
+from support import GATED, ROOT, Blocking, convserve, has_cuda_provider, serving
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -71,3 +72,31 @@ def server(shades_bundle, lenet_bundle):
 def client(server):
     with Client(server.target) as connected:
         yield connected
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """While this file exists, a server with the GATED prelude finishes no batch."""
+    (file := tmp_path / "gate").touch()
+    return file
+
+
+@pytest.fixture
+def gated(shades_bundle, gate):
+    @contextlib.contextmanager
+    def start(*options):
+        with serving(shades_bundle, *options, env={"GATE": str(gate)}, prelude=GATED) as running:
+            try:
+                yield running
+            finally:
+                gate.unlink(missing_ok=True)
+
+    return start
+
+
+@pytest.fixture(params=[Client, Blocking], ids=["Client", "AsyncClient"])
+def connect(request):
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(
+            contextlib.closing(request.param(*args, **options))
+        )

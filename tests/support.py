@@ -1,19 +1,30 @@
 """Helpers for tests: real servers, and pictures whose class is known."""
 
+import asyncio
 import contextlib
 import io
+import itertools
+import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 import numpy as np
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
+from convserve import AsyncClient
 from convserve_models import runtime
 
 ROOT = Path(__file__).parent.parent
@@ -51,6 +62,76 @@ class Server:
     def log(self):
         return self.log_file.read_text()
 
+    @property
+    def port(self):
+        return self.target.rpartition(":")[2]
+
+    @property
+    def http_target(self):
+        return self.url.rpartition("/")[2]
+
+    def http(self, path, body=None, headers=None, tls=None):
+        """The status and the body, parsed if it is JSON."""
+        opener = build_opener(ProxyHandler({}), HTTPSHandler(context=tls))
+        try:
+            response = opener.open(Request(self.url + path, body, headers or {}), timeout=60)
+        except HTTPError as error:
+            response = error
+        with response:
+            as_json = response.headers.get_content_type() == "application/json"
+            return response.status, json.load(response) if as_json else response.read()
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.http("/metrics")[1].decode())
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+@contextlib.contextmanager
+def under_load(call, threads=4):
+    """Makes `call(n)` over and over. Yields the list of results, and raises any failure."""
+    results, stop, numbers = [], threading.Event(), itertools.count()
+
+    def work():
+        while not stop.is_set():
+            results.append(call(next(numbers)))
+
+    with ThreadPoolExecutor(threads) as pool:
+        workers = [pool.submit(work) for _ in range(threads)]
+        try:
+            yield results
+        finally:
+            stop.set()
+    for worker in workers:
+        worker.result()
+
+
+# A prelude: a batch waits for as long as the file $GATE exists, and its images are logged.
+GATED = """
+import os, sys, time
+from convserve_server.cpu_engine import CpuEngine
+infer = CpuEngine.infer
+def gated(self, images, alone):
+    os.write(2, b"running\\n" * len(images))
+    while os.path.exists(os.environ["GATE"]):
+        time.sleep(0.01)
+    return infer(self, images, alone)
+CpuEngine.infer = gated
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+"""
+
 
 @contextlib.contextmanager
 def serving(*arguments, env=None, prelude=""):
@@ -74,7 +155,7 @@ def serving(*arguments, env=None, prelude=""):
         finally:
             process.terminate()
             process.wait(60)
-        assert prelude or "Traceback" not in server.log, server.log
+        assert prelude not in ("", GATED) or "Traceback" not in server.log, server.log
 
 
 def encode(image, format="PNG", **options):
@@ -95,3 +176,33 @@ def top1(results):
 
 def has_cuda_provider():
     return "CUDAExecutionProvider" in runtime.onnxruntime.get_available_providers()
+
+
+class Blocking:
+    """Drives an AsyncClient from plain code, so that both clients pass the same tests."""
+
+    def __init__(self, *args, **options):
+        self.runner, self.client = asyncio.Runner(), AsyncClient(*args, **options)
+
+    def __getattr__(self, name):
+        return lambda *args, **options: self.runner.run(
+            getattr(self.client, name)(*args, **options)
+        )
+
+    def classify_many(self, *args, **options):
+        results = self.client.classify_many(*args, **options)
+
+        async def step():
+            return await anext(results, None)
+
+        return iter(lambda: self.runner.run(step()), None)
+
+    def close(self):
+        self.runner.run(self.client.close())
+        self.runner.close()
+
+
+def png_claiming(width, height):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    small = encode(Image.new("RGB", (1, 1)))
+    return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]

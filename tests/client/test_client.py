@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import inspect
 import io
 import itertools
@@ -17,36 +16,6 @@ import convserve
 from convserve import AsyncClient, Client
 from networks import SHADES
 from support import CAT, SEVEN, encode, serving, shade, top1
-
-
-class Blocking:
-    """Drives an AsyncClient from plain code, so that both clients pass the same tests."""
-
-    def __init__(self, target):
-        self.runner, self.client = asyncio.Runner(), AsyncClient(target)
-
-    def __getattr__(self, name):
-        return lambda *args, **options: self.runner.run(
-            getattr(self.client, name)(*args, **options)
-        )
-
-    def classify_many(self, *args, **options):
-        results = self.client.classify_many(*args, **options)
-
-        async def step():
-            return await anext(results, None)
-
-        return iter(lambda: self.runner.run(step()), None)
-
-    def close(self):
-        self.runner.run(self.client.close())
-        self.runner.close()
-
-
-@pytest.fixture(params=[Client, Blocking], ids=["Client", "AsyncClient"])
-def connect(request):
-    with contextlib.ExitStack() as stack:
-        yield lambda target: stack.enter_context(contextlib.closing(request.param(target)))
 
 
 @pytest.fixture
@@ -138,7 +107,7 @@ def test_an_unknown_model_raises_even_with_return_exceptions(client):
 
 
 def test_no_server(connect, closed_port):
-    client = connect(closed_port)
+    client = connect(closed_port, retries=1)
     for call in (
         lambda: client.classify(CAT),
         lambda: list(client.classify_many([CAT])),
@@ -160,9 +129,9 @@ def test_a_frozen_server_times_out(client, server):
         server.process.send_signal(signal.SIGCONT)
 
 
-def test_a_server_that_dies_in_a_stream(connect, shades_bundle):
+def test_a_server_that_dies_in_a_stream_and_stays_away(connect, shades_bundle):
     with serving(shades_bundle) as server:
-        results = connect(server.target).classify_many(itertools.repeat(shade(1)))
+        results = connect(server.target).classify_many(itertools.repeat(shade(1)), timeout=2)
         next(results)
         server.process.kill()
         with pytest.raises(convserve.UnavailableError):
@@ -239,3 +208,19 @@ print(sorted({{"numpy", "PIL", "onnxruntime", "torch"}} & sys.modules.keys()))
 """
     env = {"http_proxy": f"http://{closed_port}"}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "7\n[]\n"
+
+
+def test_a_forked_child_connects_anew(server):
+    script = f"""
+import os, convserve
+client = convserve.Client({server.target!r})
+def ask():
+    print(client.classify({str(SEVEN)!r}, "lenet5").predictions[0].label, flush=True)
+ask()
+if not os.fork():
+    ask()
+    os._exit(0)
+os.wait()
+ask()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"7\n" * 3

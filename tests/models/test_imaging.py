@@ -1,7 +1,5 @@
 import contextlib
 import io
-import struct
-import zlib
 
 import numpy as np
 import pillow_heif
@@ -17,7 +15,7 @@ from convserve_models.errors import ImageError
 from convserve_models.imaging import RawImage, assemble, prepare
 from convserve_models.imaging.picture import open_picture
 from convserve_models.presets import PRESETS
-from support import CAT, encode
+from support import CAT, encode, png_claiming
 
 IMAGENET = PRESETS["imagenet"]
 cat = Image.open(CAT).convert("RGB")
@@ -177,12 +175,6 @@ def test_colour_under_transparency_stays_hidden():
 def test_extreme_shapes(size, preset):
     pixels = prepare(encode(Image.new("RGB", size, "black")), PRESETS[preset])
     assert (pixels.shape, pixels.max()) == (PRESETS[preset].shape, 0)
-
-
-def png_claiming(width, height):
-    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    small = encode(Image.new("RGB", (1, 1)))
-    return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
 
 
 @pytest.mark.parametrize(

@@ -51,3 +51,9 @@ def test_a_dead_helper_is_replaced(by_a_helper):
     assert np.array_equal(after.pixels, before.pixels)
     assert after.failures == before.failures
     assert len(helpers()) == 1
+
+
+def test_a_helper_leaves_a_large_picture_to_the_server(by_a_helper, monkeypatch):
+    by_a_helper(IMAGES)
+    monkeypatch.setattr(decoder_pool, "decode_batch", lambda *_: "by the server")
+    assert by_a_helper([shade(1, size=(2400, 2000))]) == "by the server"

@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from convserve import InvalidImageError, wire
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
 from networks import SHADES, shade_network
@@ -161,3 +162,15 @@ def test_health_and_reflection(channel):
     assert {"convserve.v1.Classifier", "grpc.health.v1.Health"} <= set(database.get_services())
     service = DescriptorPool(database).FindServiceByName("convserve.v1.Classifier")
     assert "ClassifyStream" in service.methods_by_name
+
+
+@pytest.mark.parametrize("method", ["Classify", "ClassifyBatch", "ClassifyStream", "ListModels"])
+def test_bytes_that_are_no_message(channel, method):
+    with pytest.raises(grpc.RpcError) as failure:
+        channel.unary_unary(f"/convserve.v1.Classifier/{method}")(b"\xff\xff\xff")
+    assert failure.value.code() == Status.INVALID_ARGUMENT
+
+
+def test_a_message_past_the_limit_is_not_taken_for_overload(stub, server):
+    with pytest.raises(InvalidImageError, match="too large"), wire.own_errors(server.target):
+        stub.Classify(one(bytes(65 * 2**20)))

@@ -1,4 +1,4 @@
-"""`convserve serve` as a process: what it takes, where it listens, and how it fails and stops."""
+"""`convserve serve` as a process: what it takes, where it listens, and how it fails."""
 
 import shutil
 import subprocess
@@ -7,8 +7,18 @@ import sys
 import psutil
 import pytest
 
-from convserve import Client, ConvserveError
-from support import ROOT, SEVEN, assert_refused, convserve, has_cuda_provider, serving, shade, top1
+from convserve import Client, ConvserveError, UnavailableError
+from support import (
+    ROOT,
+    SERVER_ENV,
+    SEVEN,
+    assert_refused,
+    convserve,
+    has_cuda_provider,
+    serving,
+    shade,
+    top1,
+)
 
 
 def test_it_listens_on_loopback_alone(server):
@@ -63,34 +73,38 @@ def test_fast_without_a_variant_serves_fp32_and_says_how_to_make_one(shades_bund
 
 
 def test_a_second_server_does_not_share_the_port(server, shades_bundle):
-    port = server.target.rpartition(":")[2]
-    assert_refused(convserve("serve", shades_bundle, "--port", port), "already in use", "--port")
+    taken = {"--port": server.port, "--http-port": server.url.rpartition(":")[2]}
+    for option, port in taken.items():
+        process = convserve("serve", shades_bundle, option, port, env=SERVER_ENV)
+        assert_refused(process, "already in use", option)
+        assert process.stderr.count("\n") == 1
+
+
+def test_the_usual_http_port_being_taken_stops_no_grpc_server(server, shades_bundle):
+    port = server.url.rpartition(":")[2]
+    prelude = f"import convserve_proto; convserve_proto.DEFAULT_HTTP_PORT = {port}"
+    with serving(shades_bundle, env={"CONVSERVE_HTTP_PORT": ""}, prelude=prelude) as second:
+        assert f"Port {port} is taken" in second.log
+        assert second.http("/v1/models")[1]["models"][0]["name"] == "shades"
 
 
 def test_refusals_at_start(shades_bundle, tmp_path):
     twin = shutil.copytree(shades_bundle, tmp_path / "twin")
-    assert_refused(convserve("serve", "resnet51", "--port", 0), "resnet51", "resnet50")
-    assert_refused(convserve("serve", shades_bundle, twin, "--port", 0), "both version 1")
-    assert_refused(convserve("serve", tmp_path, "--port", 0), "NAME/VERSION/")
+    assert_refused(convserve("serve", "resnet51", env=SERVER_ENV), "resnet51", "resnet50")
+    assert_refused(convserve("serve", shades_bundle, twin, env=SERVER_ENV), "both version 1")
+    assert_refused(convserve("serve", tmp_path, env=SERVER_ENV), "NAME/VERSION/")
     (twin / "model.weights").write_bytes(b"half")
-    assert_refused(convserve("serve", twin, "--port", 0), "damaged", "model.weights")
+    assert_refused(convserve("serve", twin, env=SERVER_ENV), "damaged", "model.weights")
+    (twin / "manifest.json").write_text('{"format_version": 99}')
+    assert_refused(convserve("serve", twin, env=SERVER_ENV), "format 99", "Upgrade")
     kubernetes = {"CONVSERVE_PORT": "tcp://127.0.0.1:50051"}
     assert_refused(convserve("serve", twin, env=kubernetes), "enableServiceLinks")
 
 
 @pytest.mark.skipif(has_cuda_provider(), reason="needs the CPU build of onnxruntime")
 def test_cuda_never_falls_back_to_the_cpu(shades_bundle):
-    process = convserve("serve", shades_bundle, "--device", "cuda", "--port", 0)
+    process = convserve("serve", shades_bundle, "--device", "cuda", env=SERVER_ENV)
     assert_refused(process, "no CUDA provider", "`cuda` extra")
-
-
-def test_sigterm_lets_a_call_finish(shades_bundle):
-    with serving(shades_bundle) as server, Client(server.target) as client:
-        results = client.classify_many([shade(7, size=(1000, 1000))] * 30)
-        next(results)
-        server.process.terminate()
-        assert top1(results) == [7] * 29
-        assert server.process.wait(30) == 0
 
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["one failure", "broken device"])
@@ -125,3 +139,21 @@ def test_a_bundle_of_format_1_still_serves(choice, precision):
     ):
         result = client.classify(shade(9))
     assert (result.precision, result.predictions[0].label) == (precision, "shade 9")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("sys.exit()", "worker thread has died"), ("time.sleep(600)", "running for over 0.5 s")],
+)
+def test_a_dead_or_stuck_worker_ends_the_server(shades_bundle, fault, cause):
+    sabotage = f"""
+import sys, time
+from convserve_server import cpu_engine, service
+service._STUCK_SECONDS = 0.5
+cpu_engine.CpuEngine.infer = lambda *_: {fault}
+"""
+    with serving(shades_bundle, prelude=sabotage) as server:
+        with Client(server.target, retries=0) as client, pytest.raises(UnavailableError):
+            client.classify(shade(1))
+        assert server.process.wait(30) == 1
+        assert cause in server.log

@@ -16,6 +16,7 @@ from convserve.cli.terminal import printable
 from convserve.cli.train import train
 from convserve.errors import ConvserveError
 from convserve_models.errors import ModelError
+from convserve_proto.credentials import CredentialsError
 from convserve_proto.datasets import DatasetError
 from convserve_server.errors import ServeError
 
@@ -25,7 +26,7 @@ class _Commands(click.Group):
         """Shows what a user can mend as one message. Only a bug gets a traceback."""
         try:
             return super().invoke(ctx)
-        except (ConvserveError, DatasetError, ModelError, ServeError) as error:
+        except (ConvserveError, CredentialsError, DatasetError, ModelError, ServeError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
             if error.errno == errno.EPIPE:  # As with `| head`; click ends quietly.

@@ -1,0 +1,111 @@
+"""The plain HTTP API, and the page in a real browser."""
+
+import dataclasses
+import gzip
+import http.client
+import json
+import shutil
+import subprocess
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support import SEVEN, eventually, serving, shade
+
+CLASSIFY = "/v1/models/shades/classify"
+FORM = {"Content-Type": "multipart/form-data; boundary=B"}
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize("upload", [("--data-binary", f"@{SEVEN}"), ("-F", f"image=@{SEVEN}")])
+def test_curl_gets_what_the_python_client_gets(server, client, upload):
+    url = f"{server.url}/v1/models/lenet5/classify?top_k=2&version=1"
+    reply = json.loads(subprocess.check_output(["curl", "-sS", "--noproxy", "*", *upload, url]))
+    expected = dataclasses.asdict(client.classify(SEVEN, "lenet5", top_k=2))
+    assert reply.pop("timing").keys() == expected.pop("timing").keys()
+    assert reply == expected
+
+
+def form(*dispositions):
+    parts = (
+        b"--B\r\nContent-Disposition: form-data; %b\r\n\r\n%b\r\n" % (d, shade(1))
+        for d in dispositions
+    )
+    return b"".join(parts) + b"--B--\r\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status", "cause"),
+    [
+        (CLASSIFY, b"", {}, 400, "empty"),
+        (CLASSIFY, b"cat.jpg", {}, 400, "starts with b'cat.jpg'"),
+        (f"{CLASSIFY}?top_k=-1", shade(1), {}, 400, "whole number"),
+        (f"{CLASSIFY}?topk=1", shade(1), {}, 400, "top_k"),
+        (f"{CLASSIFY}?version=2", shade(1), {}, 404, "no version 2"),
+        (CLASSIFY, None, {}, 405, "POST an image"),
+        ("/classify", shade(1), {}, 404, "/v1/models/NAME/classify"),
+        (CLASSIFY, form(b'name="a"; filename="a"', b'name="top_k"'), FORM, 400, "one file"),
+        (CLASSIFY, form(b'name="image"'), FORM, 400, "one file"),
+        (CLASSIFY, form(b'name="a"; filename="a"')[:90], FORM, 400, "Content-Type"),
+        (CLASSIFY, shade(1), FORM, 400, "Content-Type"),
+        (CLASSIFY, shade(1), {"Content-Type": "multipart/form-data"}, 400, "Content-Type"),
+        (CLASSIFY, b"", {"Content-Length": 2**30}, 413, "64 MiB"),
+        (CLASSIFY, gzip.compress(bytes(2**27), 1), {"Content-Encoding": "gzip"}, 413, "64 MiB"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_refusals_name_their_cause(server, path, body, headers, status, cause):
+    found, reply = server.http(path, body, headers)
+    assert (found, cause in reply["error"]) == (status, True), reply
+
+
+def test_a_caller_that_hangs_up_costs_no_work(gated, gate):
+    with gated() as server:
+        connections = [http.client.HTTPConnection(server.http_target) for _ in range(2)]
+        for queued, connection in enumerate(connections, start=1):
+            connection.request("POST", CLASSIFY, shade(1))
+            eventually(lambda n=queued: server.metric("convserve_queued_images") == n)
+            eventually(lambda: "running" in server.log)
+        connections[1].close()
+        eventually(lambda: server.metric("convserve_requests_total", status="CANCELLED"))
+        gate.unlink()
+        eventually(lambda: server.metric("convserve_queued_images") == 0)
+        assert server.log.count("running") == 1
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_classifies_and_keeps_text_as_text(shades_bundle, lenet_bundle, tmp_path):
+    markup = "<img src=x onerror=document.title=1>"
+    manifest = shutil.copytree(shades_bundle, tmp_path / "shades") / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"shade 9"', json.dumps(markup)))
+    with (
+        serving(manifest.parent, lenet_bundle, env={"CONVSERVE_API_KEY": "key"}) as server,
+        sync_playwright() as playwright,
+    ):
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(server.url)
+        page.get_by_label("API key").fill("key")
+        page.keyboard.press("Enter")
+        page.get_by_label("Model").select_option(label="shades v1")
+        page.evaluate(
+            """([bytes, name]) => {
+                const dataTransfer = new DataTransfer();
+                dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+                document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
+            }""",
+            [list(shade(9)), f"{markup}.png"],
+        )
+        expect(page.locator(".label")).to_have_count(5)
+        expect(page.locator(".label").first).to_have_text(markup)
+        expect(page.locator("#name")).to_have_text(f"{markup}.png")
+        expect(page.locator("#timing")).to_contain_text("Inference (fp32 on cpu)")
+        widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()]
+        assert widths[0] > widths[1] > widths[4]
+        assert (page.locator("img").count(), page.title()) == (1, "convserve")
+
+        page.get_by_label("Model").select_option(label="lenet5 v1")
+        page.locator("#file").set_input_files(SEVEN)
+        expect(page.locator(".label").first).to_have_text("7")
+        page.locator("#file").set_input_files(manifest)
+        expect(page.get_by_role("alert")).to_contain_text("not a JPEG")
+        expect(page.locator(".label")).to_have_count(0)

@@ -1,0 +1,171 @@
+"""TLS, clients' certificates and API keys, on every way in."""
+
+import json
+import socket
+import ssl
+
+import grpc
+import pytest
+import tritonclient.grpc
+import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tritonclient.utils import InferenceServerException
+
+from convserve import AuthenticationError, Client, Tls, UnavailableError
+from convserve_proto.credentials import CredentialsError, read_keys
+from support import SERVER_ENV, assert_refused, convserve, serving, shade, top1
+
+KEY, OLD_KEY = "k3y-SECRET", "old-SECRET"
+CLASSIFY = "/v1/models/shades/classify"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, ours, foreign = tmp_path_factory.mktemp("secrets"), trustme.CA(), trustme.CA()
+    for name, authority in ("ca", ours), ("foreign-ca", foreign):
+        authority.cert_pem.write_to_path(folder / f"{name}.pem")
+    for name, authority in ("server", ours), ("client", ours), ("foreign", foreign):
+        issued = authority.issue_cert("127.0.0.1")
+        issued.cert_chain_pems[0].write_to_path(folder / f"{name}.pem")
+        issued.private_key_pem.write_to_path(folder / f"{name}.key")
+    (folder / "keys.txt").write_bytes(f"\ufeff# ours\r\n{KEY} \r\n\r\n{OLD_KEY}\r\n".encode())
+    (folder / "shade.png").write_bytes(shade(9))
+    return folder
+
+
+def identity(files, name):
+    return "--tls-cert", files / f"{name}.pem", "--tls-key", files / f"{name}.key"
+
+
+def tls(files, name=None, ca="ca"):
+    return Tls(files / f"{ca}.pem", name and files / f"{name}.pem", name and files / f"{name}.key")
+
+
+@pytest.fixture(scope="module")
+def keyed(shades_bundle):
+    with serving(
+        shades_bundle, "--log-requests", env={"CONVSERVE_API_KEY": f"{KEY},{OLD_KEY}"}
+    ) as s:
+        yield s
+        assert "SECRET" not in s.log
+
+
+@pytest.fixture(scope="module")
+def mutual(shades_bundle, files):
+    options = "--tls-client-ca", files / "ca.pem", "--api-key-file", files / "keys.txt"
+    with serving(shades_bundle, *identity(files, "server"), *options) as server:
+        yield server
+
+
+def test_the_client_needs_a_right_key(keyed, connect, monkeypatch):
+    for key in (KEY, f"{OLD_KEY}\n"):
+        client = connect(keyed.target, api_key=key)
+        assert top1([client.classify(shade(1)), *client.classify_many([shade(2)])]) == [1, 2]
+    for key in (None, KEY[:-1], KEY + "x"):
+        client = connect(keyed.target, api_key=key)
+        for call in (client.wait_ready, lambda c=client: list(c.classify_many([shade(1)]))):
+            with pytest.raises(AuthenticationError, match="CONVSERVE_API_KEY") as failure:
+                call()
+            assert "SECRE" not in str(failure.value)
+    monkeypatch.setenv("CONVSERVE_API_KEY", KEY)
+    assert top1([connect(keyed.target).classify(shade(1))]) == [1]
+
+
+def test_only_probes_and_the_page_need_no_key(keyed):
+    for path, body in [
+        (CLASSIFY, shade(1)),
+        ("/v1/models", None),
+        ("/metrics", None),
+        ("/v2/models/shades", None),
+    ]:
+        assert keyed.http(path, body)[0] == 401
+        assert keyed.http(path, body, {"Authorization": "Bearer \xe9"})[0] == 401
+        assert keyed.http(path, body, {"Authorization": f"Bearer {KEY}"})[0] == 200
+    assert {keyed.http(path)[0] for path in ("/", "/healthz", "/readyz")} == {200}
+
+    with tritonclient.grpc.InferenceServerClient(keyed.target) as triton:
+        assert triton.is_server_ready()
+        assert triton.is_model_ready("shades", headers={"authorization": f"Bearer {KEY}"})
+        with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
+            triton.get_model_metadata("shades")
+    with grpc.insecure_channel(keyed.target, [("grpc.enable_http_proxy", 0)]) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        assert health.status == health.SERVING
+
+
+def test_a_malformed_request_does_not_put_its_key_in_the_log(keyed):
+    with socket.create_connection(keyed.http_target.split(":")) as connection:
+        connection.sendall(f"GET / HTTP/1.1\r\nAuthorization : Bearer {KEY}\r\n\r\n".encode())
+        assert b" 400 " in connection.recv(100)
+    assert KEY not in keyed.log
+
+
+def test_a_key_does_not_cross_the_network_in_the_clear_unasked():
+    elsewhere = "server.invalid:50051"  # No call is made.
+    with pytest.raises(ValueError, match="in the clear"):
+        Client(["127.0.0.1:50051", elsewhere], api_key=KEY)
+    for choice in (True, False):
+        Client(elsewhere, api_key=KEY, tls=choice).close()
+
+
+def test_tls_alone(shades_bundle, files, connect):
+    with serving(shades_bundle, *identity(files, "server")) as server:
+        assert top1([connect(server.target, tls=tls(files)).classify(shade(1))]) == [1]
+        assert server.http(CLASSIFY, shade(1), tls=tls(files).context())[0] == 200
+        for wrong in (None, True, tls(files, ca="foreign-ca")):
+            with pytest.raises(UnavailableError, match="TLS"):
+                connect(server.target, tls=wrong, retries=0).classify(shade(1))
+
+
+def test_mutual_tls_turns_away_callers_without_our_certificate(mutual, files):
+    key = {"Authorization": f"Bearer {KEY}"}
+    for name in (None, "foreign"):
+        client = Client(mutual.target, tls=tls(files, name), api_key=KEY, retries=0)
+        with client, pytest.raises(UnavailableError):
+            client.classify(shade(1))
+    anonymous = tls(files).context()
+    assert mutual.http(CLASSIFY, shade(1), key, anonymous)[0] == 401
+    assert mutual.http("/readyz", tls=anonymous)[0] == 200
+    with pytest.raises((ssl.SSLError, OSError)):
+        mutual.http(CLASSIFY, shade(1), key, tls(files, "foreign").context())
+    assert mutual.http(CLASSIFY, shade(1), key, tls(files, "client").context())[0] == 200
+
+
+def test_the_commands_with_mutual_tls_and_a_key(mutual, files):
+    options = "--tls-ca", files / "ca.pem", *identity(files, "client"), "--model", "shades"
+    key = "--api-key-file", files / "keys.txt"
+    process = convserve("classify", files / "shade.png", "--target", mutual.target, *options, *key)
+    assert "shade 9" in process.stdout
+    brief = "bench", "--duration", 0.2, "--warmup", 0, "--json", *options
+    for protocol, target in ("grpc", mutual.target), ("oip-http", mutual.http_target):
+        process = convserve(*brief, "--protocol", protocol, "--target", target, *key)
+        assert (process.returncode, json.loads(process.stdout)["errors"]) == (0, 0)
+    assert_refused(convserve(*brief, "--target", mutual.target), "needs an API key")
+
+
+def test_unusable_settings_stop_the_server(shades_bundle, files):
+    def refused(cause, *options, **env):
+        assert_refused(convserve("serve", shades_bundle, *options, env=SERVER_ENV | env), cause)
+
+    refused("holds no API key", CONVSERVE_API_KEY="")
+    refused("Give both", "--tls-cert", files / "server.pem")
+    refused("its own", "--tls-cert", files / "server.pem", "--tls-key", files / "client.key")
+    refused("needs --tls-cert", "--tls-client-ca", files / "ca.pem")
+    refused("no PEM certificate", *identity(files, "server"), "--tls-client-ca", files / "keys.txt")
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"# none\n", b"two SECRETs", b'"SECRET"', "SECRET".encode("utf-16")]
+)
+def test_an_unclear_key_file_is_refused_without_being_quoted(tmp_path, content):
+    (file := tmp_path / "keys").write_bytes(content)
+    with pytest.raises(CredentialsError) as failure:
+        read_keys(file)
+    assert "SECRET" not in str(failure.value).replace(str(file), "")
+
+
+def test_names_lead_nowhere(server, shades_bundle):
+    for name in ("..%2Fshades", str(shades_bundle).replace("/", "%2F"), "shades%00"):
+        for path in (f"/v1/models/{name}/classify", f"/v2/models/{name}/infer"):
+            status, reply = server.http(path, shade(1))
+            assert (status, "There is no model" in reply["error"]) == (404, True)

@@ -1,0 +1,97 @@
+"""SIGTERM, restarts, and several replicas."""
+
+import collections
+import contextlib
+import http.client
+import itertools
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from convserve import Client, UnavailableError
+from networks import SHADES
+from support import eventually, serving, shade, top1, under_load
+
+
+def test_it_turns_not_ready_goes_on_serving_and_then_drains(gated, gate):
+    with gated("--drain-delay", 2) as server, Client(server.target, retries=0) as client:
+        with ThreadPoolExecutor() as threads:
+            before = threads.submit(client.classify, shade(1))
+            eventually(lambda: "running" in server.log)
+            half_sent = http.client.HTTPConnection(server.http_target)
+            headers = {"Content-Length": len(image := shade(3))}
+            half_sent.request("POST", "/v1/models/shades/classify", image[:9], headers)
+
+            server.process.terminate()
+            eventually(lambda: server.http("/readyz")[0] == 503)
+            assert server.http("/healthz")[0] == 200
+            during = threads.submit(client.classify, shade(2))
+            with pytest.raises(UnavailableError):
+                eventually(lambda: not client.list_models())
+            half_sent.send(image[9:])
+            gate.unlink()
+            assert top1([before.result(), during.result()]) == [1, 2]
+        assert json.load(half_sent.getresponse())["predictions"][0]["index"] == 3
+        assert server.process.wait(30) == 0
+
+
+def test_an_endless_stream_gets_an_answer_for_all_that_was_admitted(shades_bundle):
+    with serving(shades_bundle, "--drain-timeout", 4) as server:
+        with Client(server.target, retries=0) as client:
+            results = client.classify_many(itertools.repeat(shade(7)))
+            answers = [next(results)]
+            server.process.terminate()
+            with pytest.raises(UnavailableError, match="shutting down"):
+                collections.deque(map(answers.append, results))
+        assert server.process.wait(30) == 0
+        assert int(re.search(r"admitted: (\d+)", server.log)[1]) == len(answers)
+
+
+def test_classify_many_outlives_a_crash_with_no_image_lost_or_repeated(connect, shades_bundle):
+    images = [shade(n % SHADES) if n % 50 else b"bad" for n in range(4000)]
+    with serving(shades_bundle) as first, ThreadPoolExecutor() as thread:
+        outcomes = connect(first.target).classify_many(iter(images), return_exceptions=True)
+        found = list(itertools.islice(outcomes, 500))
+        first.process.kill()
+        first.process.wait()
+        with contextlib.ExitStack() as stack:
+            second = thread.submit(
+                stack.enter_context, serving(shades_bundle, "--port", first.port)
+            )
+            try:
+                found += outcomes
+            finally:
+                second.result()
+    assert [isinstance(o, Exception) or o.predictions[0].index for o in found] == [
+        n % SHADES if n % 50 else True for n in range(4000)
+    ]
+
+
+@pytest.mark.parametrize("form", ["a list", "one name"])
+def test_replicas_share_the_calls_and_may_die_or_restart(shades_bundle, form):
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(serving(shades_bundle)) for _ in range(3)]
+        targets = [replica.target for replica in replicas]
+        # gRPC treats this form as it does the addresses of a DNS name.
+        client = stack.enter_context(
+            Client(targets if form == "a list" else f"ipv4:{','.join(targets)}")
+        )
+
+        def call(n):
+            assert top1([client.classify(shade(n % SHADES))]) == [n % SHADES]
+
+        def served(replica):
+            return replica.metric("convserve_requests_total", status="OK")
+
+        with under_load(call) as calls:
+            eventually(lambda: len(calls) > 600)
+        assert all(0.25 < served(replica) / len(calls) < 0.42 for replica in replicas)
+
+        with under_load(call):
+            for replica, end in zip(replicas, ("kill", "terminate"), strict=False):
+                getattr(replica.process, end)()
+                replica.process.wait()
+                again = stack.enter_context(serving(shades_bundle, "--port", replica.port))
+                eventually(lambda again=again: served(again) > 10)
