@@ -22,10 +22,9 @@ from convserve_models.cores import usable_cores
 from mosec_endpoint import MosecEndpoint
 from results import Results, plot, tables
 from servers import PeerSettings
-from triton_endpoint import TritonEndpoint
 
 CORES = usable_cores()
-ENDPOINTS = {"mosec": MosecEndpoint, "triton": TritonEndpoint}
+PEERS = ("mosec", "triton")
 CHOICES = {"fp32": "fp32", "int8": "fast"}
 TUNING_SECONDS = 3
 
@@ -45,6 +44,8 @@ WORKS = {
     "resnet50": Work("ResNet-50", "resnet50", "photos", 4 * CORES, (1, 4)),
     "resnet18": Work("ResNet-18", "resnet18", "photos", 4 * CORES, (1, 4)),
     "vgg16": Work("VGG-16", "vgg16", "photos", 4 * CORES, (1, 2)),
+    "mobilenet_v2": Work("MobileNetV2", "mobilenet_v2", "photos", 4 * CORES, (1, 4)),
+    "efficientnet_b0": Work("EfficientNet-B0", "efficientnet_b0", "photos", 4 * CORES, (1, 4)),
     "alexnet": Work("AlexNet", "alexnet", "photos", 16 * CORES, (4, 8)),
     "large": Work("ResNet-50, 12 MP", "resnet50", "large", 4 * CORES, (1,)),
     "lone": Work("ResNet-50, lone request", "resnet50", "photos", 1, (1,)),
@@ -109,7 +110,10 @@ class Comparison:
             server = within.enter_context(
                 servers.peer(name, self.options.peer_python, graph, settings)
             )
-            return server.when_ready(self._bench, ENDPOINTS[name](server.port), seconds)
+            if name == "mosec":
+                return server.when_ready(self._bench, MosecEndpoint(server.port), seconds)
+            triton = {"model": "classifier", "protocol": "oip-grpc"}
+            return server.when_ready(self._bench, server.target, seconds, **triton)
 
         def trial(settings: PeerSettings) -> float:
             with contextlib.ExitStack() as brief:
@@ -123,8 +127,9 @@ class Comparison:
         )
         return functools.partial(self._rate, start(stack, best, self.options.seconds))
 
-    def _bench(self, target: str | MosecEndpoint | TritonEndpoint, seconds: float) -> Bench:
-        return Bench(target, images=self.images, duration=seconds, processes=max(1, CORES // 8))
+    def _bench(self, target: str | MosecEndpoint, seconds: float, **options: str) -> Bench:
+        processes = max(1, CORES // 8)
+        return Bench(target, images=self.images, duration=seconds, processes=processes, **options)
 
     def _rate(self, bench: Bench) -> float:
         report = bench.run(ClosedLoop(self.work.concurrency))
@@ -152,7 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
-    parser.add_argument("--peers", nargs="*", choices=ENDPOINTS, default=ENDPOINTS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))

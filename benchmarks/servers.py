@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import IO, NamedTuple, ParamSpec, TypeVar
 
 import psutil
 
@@ -24,10 +24,16 @@ class Server(NamedTuple):
     port: int
     process: psutil.Popen
     started: float  # By time.perf_counter.
+    log: IO[bytes]
+    http_port: int = 0
 
     @property
     def target(self) -> str:
         return f"127.0.0.1:{self.port}"
+
+    @property
+    def http_target(self) -> str:
+        return f"127.0.0.1:{self.http_port}"
 
     def when_ready(self, call: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
         """Makes the call again and again while the server is starting."""
@@ -61,7 +67,7 @@ def _running(command: Sequence[str | Path], port: int, **env: str) -> Iterator[S
         started = time.perf_counter()
         process = psutil.Popen(command, env=os.environ | env, stdout=log, stderr=subprocess.STDOUT)
         try:
-            yield Server(port, process, started)
+            yield Server(port, process, started, log)
         except Exception:
             log.seek(0)
             sys.stderr.buffer.write(log.read()[-4000:])
@@ -79,12 +85,13 @@ def convserve(
     model: str | Path, precision: str, device: str = "cpu", *more: str
 ) -> Iterator[Server]:
     """With no setting but the precision. It is ready when this yields."""
-    port = _free_port()
-    options = [f"--precision={precision}", f"--device={device}", f"--port={port}", *more]
+    port, http_port = _free_port(), _free_port()
+    options = [f"--precision={precision}", f"--device={device}", *more]
+    options += [f"--port={port}", f"--http-port={http_port}"]
     with _running([sys.executable, "-m", "convserve", "serve", model, *options], port) as server:
-        with Client(server.target) as client:
+        with Client(server.target, retries=0) as client:
             server.when_ready(client.list_models)
-        yield server
+        yield server._replace(http_port=http_port)
 
 
 @contextlib.contextmanager

@@ -10,13 +10,13 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import SEVEN, eventually, serving, shade
+from support import SEVEN, eventually, needs, serving, shade
 
 CLASSIFY = "/v1/models/shades/classify"
 FORM = {"Content-Type": "multipart/form-data; boundary=B"}
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@needs("curl")
 @pytest.mark.parametrize("upload", [("--data-binary", f"@{SEVEN}"), ("-F", f"image=@{SEVEN}")])
 def test_curl_gets_what_the_python_client_gets(server, client, upload):
     url = f"{server.url}/v1/models/lenet5/classify?top_k=2&version=1"
@@ -73,7 +73,7 @@ def test_a_caller_that_hangs_up_costs_no_work(gated, gate):
         assert server.log.count("running") == 1
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@needs("chromium")
 def test_the_page_classifies_and_keeps_text_as_text(shades_bundle, lenet_bundle, tmp_path):
     markup = "<img src=x onerror=document.title=1>"
     manifest = shutil.copytree(shades_bundle, tmp_path / "shades") / "manifest.json"

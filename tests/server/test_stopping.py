@@ -1,4 +1,4 @@
-"""SIGTERM, restarts, and several replicas."""
+"""SIGTERM, and restarts."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ import pytest
 
 from convserve import Client, UnavailableError
 from networks import SHADES
-from support import eventually, serving, shade, top1, under_load
+from support import eventually, serving, shade, top1
 
 
 def test_it_turns_not_ready_goes_on_serving_and_then_drains(gated, gate):
@@ -67,31 +67,3 @@ def test_classify_many_outlives_a_crash_with_no_image_lost_or_repeated(connect, 
     assert [isinstance(o, Exception) or o.predictions[0].index for o in found] == [
         n % SHADES if n % 50 else True for n in range(4000)
     ]
-
-
-@pytest.mark.parametrize("form", ["a list", "one name"])
-def test_replicas_share_the_calls_and_may_die_or_restart(shades_bundle, form):
-    with contextlib.ExitStack() as stack:
-        replicas = [stack.enter_context(serving(shades_bundle)) for _ in range(3)]
-        targets = [replica.target for replica in replicas]
-        # gRPC treats this form as it does the addresses of a DNS name.
-        client = stack.enter_context(
-            Client(targets if form == "a list" else f"ipv4:{','.join(targets)}")
-        )
-
-        def call(n):
-            assert top1([client.classify(shade(n % SHADES))]) == [n % SHADES]
-
-        def served(replica):
-            return replica.metric("convserve_requests_total", status="OK")
-
-        with under_load(call) as calls:
-            eventually(lambda: len(calls) > 600)
-        assert all(0.25 < served(replica) / len(calls) < 0.42 for replica in replicas)
-
-        with under_load(call):
-            for replica, end in zip(replicas, ("kill", "terminate"), strict=False):
-                getattr(replica.process, end)()
-                replica.process.wait()
-                again = stack.enter_context(serving(shades_bundle, "--port", replica.port))
-                eventually(lambda again=again: served(again) > 10)

@@ -19,19 +19,19 @@ from convserve_server.security import Security
 from convserve_server.service import Service
 from convserve_server.settings import Settings
 
-_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.so_reuseport", 0),  # Or a second server would silently take half of the calls.
+_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.so_reuseport": 0,  # Or a second server would silently take half of the calls.
     # How much of a call is taken in before it has its turn. Probing would let that grow.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 2**20),
-    ("grpc.http2.max_frame_size", 2**20),
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 2**20,
+    "grpc.http2.max_frame_size": 2**20,
     # Clients then look the name up again, and so find new replicas. Calls under way go on.
-    ("grpc.max_connection_age_ms", 60_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.keepalive_time_ms", 3 * KEEPALIVE_MS),  # Finds the streams of clients that vanished.
-]
+    "grpc.max_connection_age_ms": 60_000,
+    "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.keepalive_time_ms": 3 * KEEPALIVE_MS,  # Finds the streams of clients that vanished.
+}
 _PROBES = (
     f"/{health.SERVICE_NAME}/",
     f"/{OIP_SERVICE_NAME}/ServerLive",
@@ -45,7 +45,9 @@ class GrpcServer:
         self, service: Service, security: Security, settings: Settings, cores: int
     ) -> None:
         interceptors = [_KeyCheck(security)] if security.needs_key else []
-        self._server = server = grpc.aio.server(options=_OPTIONS, interceptors=interceptors)
+        self._server = server = grpc.aio.server(
+            options=[*_OPTIONS.items()], interceptors=interceptors
+        )
         self._handlers = handlers = Handlers(cores)
         server.add_generic_rpc_handlers(
             [

@@ -1,0 +1,66 @@
+# Targets: cpu (the default), cuda and export. docs/deployment.md describes them.
+
+# A base needs python3 (3.11, for the pins) with venv. NVIDIA's libraries come from pip.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+ARG CUDA_BASE_IMAGE=${BASE_IMAGE}
+
+FROM ${BASE_IMAGE} AS builder
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# pip stays in an environment of its own, and so out of the images.
+RUN python3 -m venv /pip && python3 -m venv --without-pip /opt/convserve
+ENV PIP="/pip/bin/pip --python /opt/convserve/bin/python"
+COPY deploy/pins /pins
+
+FROM builder AS wheel
+COPY . /source
+RUN /pip/bin/pip wheel --no-deps --wheel-dir /wheel /source
+
+# The pins go in before the wheel, so that a change of code reuses their layer.
+FROM builder AS cpu-environment
+RUN $PIP install --requirement /pins/cpu.txt
+COPY --from=wheel /wheel /wheel
+RUN $PIP install --no-index "$(echo /wheel/*.whl)[cpu]"
+
+FROM builder AS cuda-environment
+RUN $PIP install --requirement /pins/cuda.txt
+COPY --from=wheel /wheel /wheel
+RUN $PIP install --no-index "$(echo /wheel/*.whl)[cuda]"
+
+FROM builder AS export-environment
+# An index with PyTorch's CPU build saves several gigabytes.
+ARG PIP_EXTRA_INDEX_URL
+RUN $PIP install --requirement /pins/export.txt
+COPY --from=wheel /wheel /wheel
+RUN $PIP install --no-index "$(echo /wheel/*.whl)[cpu,timm]"
+
+FROM ${BASE_IMAGE} AS export
+COPY --from=export-environment /opt/convserve /opt/convserve
+# A new volume takes this folder's owner.
+RUN install -d -o 10001 -g 10001 /models
+# torch asks for the user's name, which a bare number does not have.
+ENV PATH=/opt/convserve/bin:$PATH HOME=/tmp USER=convserve
+USER 10001:10001
+ENTRYPOINT ["convserve"]
+CMD ["export", "--help"]
+
+FROM ${CUDA_BASE_IMAGE} AS cuda
+COPY --from=cuda-environment /opt/convserve /opt/convserve
+COPY deploy/healthcheck.py /opt/convserve/
+ENV PATH=/opt/convserve/bin:$PATH HOME=/tmp CONVSERVE_HOST=0.0.0.0 CONVSERVE_HTTP_PORT=8080 \
+    CONVSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+USER 10001:10001
+EXPOSE 50051 8080
+HEALTHCHECK --interval=5s --start-period=5m CMD ["python", "/opt/convserve/healthcheck.py"]
+ENTRYPOINT ["convserve"]
+CMD ["serve", "/models"]
+
+FROM ${BASE_IMAGE} AS cpu
+COPY --from=cpu-environment /opt/convserve /opt/convserve
+COPY deploy/healthcheck.py /opt/convserve/
+ENV PATH=/opt/convserve/bin:$PATH CONVSERVE_HOST=0.0.0.0 CONVSERVE_HTTP_PORT=8080 \
+    CONVSERVE_DEVICE=cpu
+USER 10001:10001
+EXPOSE 50051 8080
+HEALTHCHECK --interval=5s --start-period=2m CMD ["python", "/opt/convserve/healthcheck.py"]
+ENTRYPOINT ["convserve"]
+CMD ["serve", "/models"]

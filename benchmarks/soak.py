@@ -1,0 +1,239 @@
+"""The server under overload, swaps, restarts and bad input: `make soak DATA=DIR`.
+
+It prints a line for each finding, and exits with 1 if any misses its bar.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import itertools
+import math
+import random
+import re
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+import numpy as np
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from PIL import Image
+
+import inputs
+import servers
+from convserve import AsyncClient, Client, ConvserveError, InvalidImageError, Result
+from convserve.bench import Bench, ClosedLoop, OpenLoop
+from convserve.bench.workload import load_samples
+from convserve.route import Route
+
+T = TypeVar("T")
+Findings = Iterator[tuple[bool, str]]  # Whether each met its bar, and what was measured.
+
+ROUNDS, MIXED_REQUESTS, WARM_UP_REQUESTS = 20, 200_000, 20_000
+
+
+@contextlib.contextmanager
+def repeating(call: Callable[[], T], threads: int = 1, pause: float = 0) -> Iterator[list[T]]:
+    results, stop = list[T](), threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(pause):
+            results.append(call())
+
+    with ThreadPoolExecutor(threads) as pool:
+        workers = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield results
+        finally:
+            stop.set()
+    for worker in workers:
+        worker.result()
+
+
+def outcome_of(client: Client, image: bytes) -> Result | ConvserveError:
+    try:
+        return client.classify(image)
+    except ConvserveError as error:
+        return error
+
+
+def overload(data: Path, work: Path) -> Findings:
+    with servers.convserve("resnet50", "fast") as server:
+        photos = {"images": data / "photos", "warmup": 3}
+        peak = Bench(server.target, duration=20, **photos).run(ClosedLoop(8)).images_per_s
+        (channel,) = Route(server.target).channels(grpc)
+        check = health_pb2_grpc.HealthStub(channel).Check
+
+        def probe() -> tuple[float, float]:
+            started = time.perf_counter()
+            assert check(health_pb2.HealthCheckRequest()).status == 1
+            return (time.perf_counter() - started) * 1000, server.megabytes()
+
+        bench = Bench(server.target, duration=60, timeout=1, **photos)
+        with repeating(probe, pause=0.1) as probes:
+            report = bench.run(OpenLoop(5 * peak))
+    slowest = max(ms for ms, _ in probes)
+    early, late = (max(mb for _, mb in part) for part in (probes[100:200], probes[-100:]))
+    yield (
+        report.images_per_s >= 0.9 * peak,
+        f"{report.images_per_s:.1f} answers a second at 5x the peak of {peak:.1f} "
+        f"({report.images_per_s / peak:.1%}); errors {report.errors_by_status}",
+    )
+    yield slowest <= 200, f"the slowest of {len(probes)} health checks took {slowest:.0f} ms"
+    yield late < 1.05 * early, f"{early:.0f} MB early in the overload, and {late:.0f} MB at its end"
+
+
+def swaps(data: Path, work: Path) -> Findings:
+    photo, sizes = load_samples(None)[0].data, []
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Path(scratch, "resnet50")
+        shutil.copytree(inputs.bundle("resnet50"), model / "1")
+        with (
+            servers.convserve(scratch, "fast") as server,
+            Client(server.target, retries=0) as client,
+            repeating(lambda: outcome_of(client, photo), threads=8) as outcomes,
+        ):
+            for version in range(2, ROUNDS + 2):
+                shutil.copytree(inputs.bundle("resnet50"), model / str(version))
+                shutil.rmtree(model / str(version - 1))
+                while [each.version for each in client.list_models()] != [version]:
+                    time.sleep(0.1)
+                time.sleep(1.5)
+                sizes.append(server.megabytes())
+    versions = {outcome.version for outcome in outcomes if isinstance(outcome, Result)}
+    failed = sum(not isinstance(outcome, Result) for outcome in outcomes)
+    yield (
+        not failed and len(versions) == ROUNDS + 1,
+        f"{failed} of {len(outcomes):,} requests failed over {len(versions) - 1} swaps",
+    )
+    yield sizes[-1] < 1.2 * sizes[0], f"{sizes[0]:.0f} MB after one swap, {sizes[-1]:.0f} after all"
+
+
+def sigterms(data: Path, work: Path) -> Findings:
+    photo, chance, total = load_samples(None)[0].data, random.Random(0), Counter[str]()
+
+    def streamed(client: Client) -> int:
+        answers = 0
+        with contextlib.suppress(ConvserveError):
+            for _ in client.classify_many(itertools.repeat(photo)):
+                answers += 1
+        return answers
+
+    for _ in range(ROUNDS):
+        with (
+            servers.convserve("resnet50", "fast", "cpu", "--drain-timeout=4") as server,
+            Client(server.target, retries=0) as client,
+        ):
+            with (
+                repeating(lambda c=client: outcome_of(c, photo), threads=16, pause=0.01) as calls,
+                repeating(lambda c=client: streamed(c), pause=0.01) as streams,
+            ):
+                time.sleep(chance.uniform(0.5, 1.5))
+                server.process.terminate()
+                total["unclean"] += server.process.wait(60) != 0
+            server.log.seek(0)
+            total["unclean"] += b"Traceback" in (log := server.log.read())
+            total["admitted"] += int(re.findall(rb"admitted: (\d+)", log)[0])
+            total["answered"] += sum(streams) + sum(isinstance(each, Result) for each in calls)
+    yield (
+        total["answered"] == total["admitted"] and not total["unclean"],
+        f"{total['answered']:,} of {total['admitted']:,} admitted images answered over {ROUNDS} "
+        f"SIGTERMs; {total['unclean']} unclean exits",
+    )
+
+
+def mixed(data: Path, work: Path) -> Findings:
+    """Each digit's runners-up and their probabilities are its signature."""
+    digits = [sample.data for sample in load_samples(inputs.images("digits", data, work))]
+    chance, counts, numbers = random.Random(0), Counter[str](), iter(range(MIXED_REQUESTS))
+
+    def judge(n: int, result: Result) -> None:
+        found = zip(result.predictions, signatures[n].predictions, strict=False)
+        same = all(math.isclose(a.probability, b.probability, rel_tol=0.02) for a, b in found)
+        counts["right" if same else "wrong"] += 1
+
+    async def one(client: AsyncClient) -> None:
+        n, kind = chance.randrange(len(digits)), chance.random()
+        if kind < 0.1:
+            with contextlib.suppress(InvalidImageError):
+                await client.classify(digits[n][: chance.randrange(60)])
+                counts["wrong"] += 1
+            counts["corrupt"] += 1
+        elif kind < 0.11:
+            async with contextlib.aclosing(client.classify_many([digits[n]] * 20)) as stream:
+                judge(n, await anext(stream))
+            counts["cancelled streams"] += 1
+        else:
+            try:
+                async with asyncio.timeout(chance.uniform(0, 0.02) if kind < 0.25 else None):
+                    judge(n, await client.classify(digits[n], top_k=chance.randint(2, 5)))
+            except TimeoutError:
+                counts["cancelled"] += 1
+
+    async def caller(client: AsyncClient) -> None:
+        for number in numbers:
+            if number % 2000 == 0 and number >= WARM_UP_REQUESTS:
+                sizes.append(server.megabytes())
+            try:
+                await one(client)
+            except ConvserveError:
+                counts["failed"] += 1
+
+    async def run() -> None:
+        async with AsyncClient(server.target, retries=0) as client:
+            await asyncio.gather(*(caller(client) for _ in range(32)))
+
+    with servers.convserve("lenet5", "fp32") as server, Client(server.target) as reference:
+        signatures, sizes = [reference.classify(digit) for digit in digits], list[float]()
+        asyncio.run(run())
+    yield not counts["wrong"] + counts["failed"], f"{MIXED_REQUESTS:,} requests: {dict(counts)}"
+    growth = max(sizes) / sizes[0] - 1
+    yield growth < 0.05, f"{sizes[0]:.0f} MB after the warm-up, and at most {growth:.1%} more"
+
+
+def flood(data: Path, work: Path) -> Findings:
+    grain = np.random.default_rng(0).integers(0, 46, (6144, 8160, 1), np.uint8)
+    cat = Image.open(io.BytesIO(load_samples(None)[0].data)).resize((8160, 6144))
+    Image.fromarray(np.asarray(cat) // 4 * 3 + grain).save(file := io.BytesIO(), "JPEG", quality=96)
+    photo = file.getvalue()
+    with (
+        servers.convserve("resnet50", "fast") as server,
+        Client(server.target) as client,
+        repeating(server.megabytes, pause=0.02) as sizes,
+        ThreadPoolExecutor(100) as pool,
+    ):
+        outcomes = Counter(
+            type(o).__name__ for o in pool.map(outcome_of, [client] * 100, [photo] * 100)
+        )
+    yield (
+        max(sizes) < 2000 and set(outcomes) <= {"Result", "OverloadedError"},
+        f"100 photos of 50 MP and {len(photo) / 1e6:.0f} MB at once: at most {max(sizes):,.0f} MB; "
+        f"{dict(outcomes)}",
+    )
+
+
+def main() -> None:
+    trials = {trial.__name__: trial for trial in (overload, swaps, sigterms, mixed, flood)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
+    parser.add_argument("--only", nargs="+", choices=trials, default=trials)
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
+    options, missed = parser.parse_args(), False
+    options.work.mkdir(parents=True, exist_ok=True)
+    for name in options.only:
+        for met, finding in trials[name](options.data, options.work):
+            print(f"{'met   ' if met else 'MISSED'} {name}: {finding}", flush=True)
+            missed |= not met
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

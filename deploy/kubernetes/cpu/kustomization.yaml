@@ -1,0 +1,20 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../base]
+images: # Give each the name that you pushed it under, as newName.
+  - { name: convserve, newName: convserve-cpu, newTag: 0.2.0 }
+  - { name: convserve-export, newTag: 0.2.0 }
+patches:
+  - patch: |-
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata:
+        name: convserve
+      spec:
+        template:
+          spec:
+            containers:
+              - name: server
+                resources: # The server sizes itself to the CPU limit.
+                  requests: { cpu: "2", memory: 1Gi }
+                  limits: { cpu: "2", memory: 4Gi }
