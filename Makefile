@@ -25,7 +25,7 @@ benchmark: .venv/installed-benchmark .venv-peers/installed
 	$(BIN)/python benchmarks/compare.py "$(DATA)" $(OPTIONS)
 
 accuracy: .venv/installed-dev
-	$(BIN)/python benchmarks/accuracy.py "$(DATA)"
+	$(BIN)/python benchmarks/accuracy.py "$(DATA)" $(OPTIONS)
 
 proto: .venv-proto/installed
 	$(call protoc,proto)
@@ -37,7 +37,8 @@ check-proto: .venv-proto/installed
 	PYTHONPATH=client:proto .venv-proto/bin/python -c 'import convserve; convserve.Client().close()'
 
 int8-recipes: .venv/installed-dev
-	$(BIN)/python -m convserve_models.export.zoo_recipes "$(DATA)/photos" resnet18 resnet50 vgg16
+	$(BIN)/python -m convserve_models.export.zoo_recipes "$(DATA)/photos" \
+		resnet18 resnet50 vgg16 mobilenet_v2 efficientnet_b0
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convserve needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -16,6 +16,8 @@ from convserve_models.zoo import ZOO
 from convserve_models.zoo.weights import fetch_published
 from convserve_proto.datasets import labelled_images
 
+MODELS = ("resnet18", "resnet50", "vgg16", "mobilenet_v2", "efficientnet_b0")
+
 
 def served(model: str, choice: str, precision: str, images: Iterable[ImageLike]) -> np.ndarray:
     with servers.convserve(model, choice) as server, Client(server.target) as client:
@@ -36,7 +38,9 @@ def by_timm(model: str, photos: Iterable[Path]) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
-    data = parser.parse_args().data
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    arguments = parser.parse_args()
+    data = arguments.data
     photos, names = zip(*labelled_images(data / "photos"), strict=True)
     labels = np.array(names, int)
 
@@ -44,7 +48,7 @@ def main() -> None:
         "| Model | FP32 same as timm | FP32 right | int8 right | Top-1 kept | int8 same as FP32 |"
     )
     print("|---|---:|---:|---:|---:|---:|")
-    for model in ("resnet18", "resnet50", "vgg16"):
+    for model in arguments.models:
         exact, fast = served(model, "fp32", "fp32", photos), served(model, "fast", "int8", photos)
         right, kept = (exact == labels).sum(), (fast == labels).sum()
         same = (exact == by_timm(model, photos)).mean()

@@ -37,7 +37,8 @@ def random_bundle(model: str, work: Path, photos: Path | None = None) -> Path:
             )
             for photo in find_images(photos)[:130] if photos else []:
                 shutil.copy(photo, scratch)  # Without their labels.
-            int8 = [f"--calibrate={scratch}", "--min-agreement=0"] if photos else []
+            ungated = ["--min-agreement=0", "--min-speedup=0"]
+            int8 = [f"--calibrate={scratch}", *ungated] if photos else []
             _export(model, folder, f"--weights={weights}", "--preprocess=imagenet", *int8)
     return folder
 

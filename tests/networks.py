@@ -3,7 +3,8 @@
 import torch
 
 from convserve_models.export import export_bundle
-from convserve_models.export.source import Classifier
+from convserve_models.export.classifier import Classifier
+from convserve_models.export.pytorch import TorchNetwork
 from convserve_models.manifest import Preprocessing, Source
 from convserve_models.progress import Progress
 
@@ -33,5 +34,15 @@ def shade_network():
 
 def export_network(network, out, *, classes=SHADES, recipe=SHADE_RECIPE, name="shades", **options):
     source = Source(architecture="test", weights="test", weights_sha256="", licence="none")
-    classifier = Classifier(network, recipe, [f"shade {n}" for n in range(classes)], source)
-    return export_bundle(classifier, out, options.pop("progress", Progress()), name=name, **options)
+    labels = [f"shade {n}" for n in range(classes)]
+    classifier = Classifier(TorchNetwork(network), recipe, labels, source)
+    # int8 is kept whatever its speed, so that no test depends on timing.
+    options = {"progress": Progress(), "min_speedup": 0} | options
+    return export_bundle(classifier, out, name=name, **options)
+
+
+class Recorded(Progress):
+    text = ""
+
+    def say(self, message):
+        self.text += message + "\n"

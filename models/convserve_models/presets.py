@@ -14,11 +14,16 @@ _IMAGENET = Preprocessing(
     mean=(0.485, 0.456, 0.406),
     std=(0.229, 0.224, 0.225),
 )
+_UNIT = replace(_IMAGENET, fit="squash", shorter_side=None, mean=(0.0,) * 3, std=(1.0,) * 3)
 
 PRESETS = {
     "imagenet": _IMAGENET,
+    "imagenet-bicubic": replace(_IMAGENET, interpolation="bicubic"),
     "imagenet-235": replace(_IMAGENET, shorter_side=235, interpolation="bicubic"),
     "imagenet-squash": replace(_IMAGENET, fit="squash", shorter_side=None),
+    "unit": _UNIT,
+    "signed": replace(_UNIT, mean=(0.5,) * 3, std=(0.5,) * 3),
+    "raw": replace(_UNIT, std=(1 / 255,) * 3),
     "digit": Preprocessing(
         height=32,
         width=32,

@@ -1,5 +1,6 @@
 """How long jobs tell their caller what they are doing."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -15,3 +16,8 @@ class Progress:
     def track(self, items: Sequence[T], description: str) -> Iterable[T]:
         """Yields the items, following how many have been taken."""
         return items
+
+
+class PrintedProgress(Progress):
+    def say(self, message: str) -> None:
+        print(message, file=sys.stderr)

@@ -6,11 +6,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from convserve_models.export.source import zoo_classifier
 
 from convserve_models.bundle import Bundle, sha256_of
 from convserve_models.errors import ModelError
 from convserve_models.export.destination import staged
-from convserve_models.export.source import zoo_classifier
 from convserve_models.progress import Progress
 from networks import export_network, shade_network
 from support import ROOT, encode

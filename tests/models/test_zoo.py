@@ -8,12 +8,12 @@ import pytest
 import timm
 import torch
 import torchvision
+from convserve_models.export.source import zoo_classifier
 
 from convserve_models.bundle import sha256_of
 from convserve_models.checkpoint import read_checkpoint, write_checkpoint
 from convserve_models.errors import ModelError
 from convserve_models.export.int8 import Int8Recipe
-from convserve_models.export.source import zoo_classifier
 from convserve_models.zoo import ZOO, HubFile
 from convserve_models.zoo.lenet import LeNet5
 from convserve_models.zoo.weights import build_network, fetch_published, load_network

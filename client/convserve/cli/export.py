@@ -1,15 +1,29 @@
 """`convserve export`"""
 
+import re
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from convserve.cli.extras import require
 from convserve.cli.terminal import TerminalProgress
+from convserve_proto.datasets import read_class_names
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+def height_and_width(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]+)(?:[x,]([0-9]+))?", text)):
+        raise ValueError(f"{text!r} is not a size such as 224 or 192x256.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.strip("[]()").split(",")))
+    except ValueError:
+        raise ValueError(f"{text!r} is not one number or three, as in 0.5,0.4,0.3.") from None
 
 
 @click.command()
@@ -21,14 +35,45 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="DIR",
     help="The bundle's folder, new or empty.",
 )
-@click.option("--name", metavar="NAME", help="The name to serve it under; by default MODEL.")
-@click.option("--weights", type=_FILE, help="Your own state dict (.pt, .pth or .safetensors).")
+@click.option("--name", metavar="NAME", help="The name to serve it under; by default from MODEL.")
+@click.option(
+    "--weights",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your own checkpoint, from torch.save or as .safetensors.",
+)
+@click.option("--weights-key", metavar="KEY", help="Which weights, if the checkpoint has several.")
+@click.option(
+    "--labels",
+    type=click.Path(exists=True, path_type=Path),
+    help="Class names: one on each line, as JSON, or the ImageFolder that you trained on.",
+)
 @click.option(
     "--preprocess",
+    "preset",
     metavar="PRESET",
-    help="How your own weights were trained: imagenet, imagenet-235, imagenet-squash or digit.",
+    help="How your weights were trained: imagenet, imagenet-bicubic, imagenet-235, "
+    "imagenet-squash, unit, signed, raw or digit. The next options change it, or replace it.",
 )
-@click.option("--labels", type=_FILE, help="Class names, one on each line.")
+@click.option("--size", type=height_and_width, metavar="N|HxW", help="The network's input.")
+@click.option(
+    "--shorter-side",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Scale the shorter side to this, and crop the centre.",
+)
+@click.option("--squash", is_flag=True, help="Scale the whole picture, whatever its shape.")
+@click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="For scaling.")
+@click.option("--channels", type=click.Choice([1, 3]), help="Grey or colour.")
+@click.option("--mean", type=numbers, metavar="M[,M,M]", help="Subtracted from each channel.")
+@click.option("--std", type=numbers, metavar="S[,S,S]", help="Divides each channel after that.")
+@click.option(
+    "--pixel-max",
+    type=click.FloatRange(0, min_open=True),
+    default=1,
+    metavar="WHITE",
+    help="White on the scale of --mean and --std, such as 255.",
+)
+@click.option("--bgr", is_flag=True, help="The network takes blue first, as from OpenCV.")
 @click.option(
     "--calibrate",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -42,41 +87,72 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="The share of images on which int8 must give FP32's top-1; "
     "by default 0.95 where they have no labels.",
 )
+@click.option(
+    "--min-speedup",
+    type=click.FloatRange(0),
+    metavar="FACTOR",
+    help="How much faster than FP32 int8 must run here; by default 1.05 with --calibrate.",
+)
 @click.option("--force", is_flag=True, help="Replace a bundle that is already in DIR.")
 def export(
     model: str,
     out: Path,
     name: str | None,
     weights: Path | None,
-    preprocess: str | None,
+    weights_key: str | None,
     labels: Path | None,
     calibrate: Path | None,
     min_agreement: float | None,
+    min_speedup: float | None,
     force: bool,
+    **preprocessing: Any,
 ) -> None:
-    """Write a zoo model as a bundle, checked against PyTorch.
+    """Write a classifier as a bundle, checked against its source.
 
-    MODEL is lenet5, alexnet, vgg16, resnet18 or resnet50.
+    \b
+    MODEL is one of:
+      a zoo name       lenet5, alexnet, vgg16, resnet18, resnet50,
+                       mobilenet_v2 or efficientnet_b0
+      timm:NAME        any of timm's models
+      MODULE:FACTORY   your function that returns an nn.Module
+      FILE.onnx        a classifier that is exported already
     """
     if min_agreement is not None and not calibrate:
         raise click.UsageError("--min-agreement needs --calibrate.")
-    require("cpu", "export")
+    if weights_key and not weights:
+        raise click.UsageError("--weights-key needs --weights.")
+    if preprocessing["pixel_max"] != 1 and not (preprocessing["mean"] and preprocessing["std"]):
+        raise click.UsageError("--pixel-max needs --mean and --std.")
+    is_onnx = model.lower().endswith(".onnx")
+    require("cpu", "onnx" if is_onnx else "timm" if model.startswith("timm:") else "export")
     from convserve_models.export import export_bundle
+    from convserve_models.export.classifier import Request
     from convserve_models.export.destination import check_destination
-    from convserve_models.export.source import zoo_classifier
+    from convserve_models.export.preprocessing import PreprocessingOptions
+    from convserve_models.export.sources import load_classifier
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up.
     check_destination(out, force)  # Before a long download.
-    int8 = export_bundle(
-        zoo_classifier(model, weights, labels, preprocess),
+    request = Request(
+        weights=weights,
+        weights_key=weights_key or "",
+        labels=read_class_names(labels) if labels else None,
+        preprocessing=PreprocessingOptions(**preprocessing),
+    )
+    if name is None:
+        name = Path(model).stem if is_onnx else re.split("[:/]", model)[-1]
+    progress = TerminalProgress()
+    passed = export_bundle(
+        load_classifier(model, request, progress),
         out,
-        TerminalProgress(),
-        name=model if name is None else name,
+        progress,
+        name=name,
         calibrate=calibrate,
         min_agreement=min_agreement,
+        min_speedup=min_speedup,
         replace=force,
     )
-    if calibrate and not int8:
+    if calibrate and not passed:
         raise click.ClickException(
             "No int8 variant passed the gate, so the bundle has none. Try more images, "
             "like those that the network was trained on, or, without labels, a lower "

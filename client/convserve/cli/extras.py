@@ -4,9 +4,12 @@ import importlib.util
 
 import click
 
+_EXPORT = ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub")
 _MODULES = {
     "cpu": ("onnxruntime", "simplejpeg", "cykooz_resizer", "msgspec", "grpc_health"),
-    "export": ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
+    "export": _EXPORT,
+    "onnx": ("onnx",),
+    "timm": (*_EXPORT, "timm"),
 }
 
 

@@ -1,20 +1,70 @@
-"""Writing a PyTorch classifier as a checked bundle."""
+"""Writing a classifier as a checked bundle. Only its sources need torch."""
 
+import copy
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from convserve_models.bundle import read_manifest
 from convserve_models.errors import ModelError
+from convserve_models.export.classifier import Classifier, Request
 from convserve_models.export.destination import staged
 from convserve_models.export.draft import TOLERANCES, Draft
 from convserve_models.export.fp16 import add_fp16
-from convserve_models.export.graph import to_onnx
-from convserve_models.export.int8 import Int8Recipe, add_calibrated, add_from_recipe
-from convserve_models.export.parity import BATCH_SIZES, check_against_pytorch
-from convserve_models.export.source import Classifier
-from convserve_models.manifest import NAME_PATTERN, NAME_RULE
-from convserve_models.progress import Progress
-from convserve_models.quantize.qdq import Quantizer
+from convserve_models.export.int8 import (
+    MIN_SPEEDUP,
+    Int8Recipe,
+    add_calibrated,
+    add_from_recipe,
+    keep_if_faster,
+)
+from convserve_models.export.parity import BATCH_SIZES, check_against_source
+from convserve_models.export.plain import make_plain
+from convserve_models.export.preprocessing import PreprocessingOptions, as_options
+from convserve_models.manifest import NAME_PATTERN, NAME_RULE, Manifest, Preprocessing
+from convserve_models.progress import PrintedProgress, Progress
 from convserve_models.quantize.samples import split_samples
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["Preprocessing", "export_bundle", "export_module"]
+
+
+def export_module(
+    module: "nn.Module",
+    out: str | Path,
+    *,
+    name: str,
+    preprocess: str | Preprocessing,
+    labels: Sequence[str] | None = None,
+    calibrate: str | Path | None = None,
+    min_agreement: float | None = None,
+    min_speedup: float | None = None,
+    force: bool = False,
+) -> Manifest:
+    """`convserve export` for a module in memory. It works on a copy, so yours is not changed.
+
+    `preprocess` is a preset's name or a recipe. The manifest's `variants` say whether int8 was
+    kept. Raises ModelError, and writes nothing, if the bundle would not answer as the module does.
+    """
+    from convserve_models.export.sources.own_code import module_classifier
+
+    title = type(module).__name__
+    if isinstance(preprocess, str):
+        preprocess = PreprocessingOptions(preset=preprocess).resolve(None, title)
+    export_bundle(
+        module_classifier(copy.deepcopy(module), preprocess, Request(labels=labels), title),
+        Path(out),
+        PrintedProgress(),
+        name=name,
+        calibrate=Path(calibrate) if calibrate else None,
+        min_agreement=min_agreement,
+        min_speedup=min_speedup,
+        replace=force,
+    )
+    return read_manifest(Path(out))
 
 
 def export_bundle(
@@ -25,30 +75,38 @@ def export_bundle(
     name: str,
     calibrate: Path | None = None,
     min_agreement: float | None = None,
+    min_speedup: float | None = None,
     replace: bool = False,
 ) -> Int8Recipe | None:
-    """Returns the recipe of the int8 variant, or None if the bundle has none."""
+    """Returns the int8 recipe that passed the gate, if any did, even if it proved too slow."""
     if not re.match(NAME_PATTERN, name):
-        raise ModelError(f"{name!r} can't be a model's name. {NAME_RULE}")
-    classifier.network.eval()
+        raise ModelError(f"{name!r} can't be a model's name. Give a --name. {NAME_RULE}")
+    if min_speedup is None:  # A stored recipe was timed when it was made.
+        min_speedup = MIN_SPEEDUP if calibrate else 0
     preprocessing = classifier.preprocessing
     with staged(out, replace) as folder:
         samples = calibrate and split_samples(calibrate, preprocessing, classifier.labels, progress)
-        progress.say(f"Exporting {name} (weights: {classifier.source.licence}).")
-        draft, model = Draft(folder, classifier), to_onnx(classifier.network, preprocessing)
+        progress.say(f"Exporting {name} (weights' licence: {classifier.source.licence}).")
+        progress.say(f"Preprocessing: {as_options(preprocessing)}")
+        draft, model = Draft(folder, classifier), classifier.network.to_onnx(preprocessing)
+        if softmax_cut := make_plain(model, len(classifier.labels), classifier.bgr):
+            progress.say("The network's final softmax is left to the server.")
         draft.add("fp32", model)
-        distance = check_against_pytorch(draft)
+        distance = check_against_source(draft, softmax_cut)
         progress.say(
-            f"FP32 matches PyTorch at batch sizes {', '.join(map(str, BATCH_SIZES))}: the logits "
-            f"differ by {distance:.1e}, and {TOLERANCES['fp32']:.0e} is allowed."
+            f"FP32 matches {classifier.network.reference} at batch sizes "
+            f"{', '.join(map(str, BATCH_SIZES))}: the logits differ by {distance:.1e}, and "
+            f"{TOLERANCES['fp32']:.0e} is allowed."
         )
 
         add_fp16(draft, progress)
         recipe = None
         if samples:
-            recipe = add_calibrated(draft, Quantizer(model), samples, min_agreement, progress)
+            recipe = add_calibrated(draft, model, samples, min_agreement, progress)
         elif classifier.int8_recipe_file:
-            recipe = add_from_recipe(draft, Quantizer(model), classifier.int8_recipe_file, progress)
+            recipe = add_from_recipe(draft, model, classifier.int8_recipe_file, progress)
+        if recipe:
+            keep_if_faster(draft, min_speedup, progress)
         draft.finish(name)
     progress.say(f"Wrote {out} ({', '.join(draft.variants)}).")
     return recipe

@@ -8,14 +8,14 @@ import onnx
 
 from convserve_models.bundle import MANIFEST_FILE, sha256_of
 from convserve_models.cores import usable_cores
+from convserve_models.export.classifier import Classifier
 from convserve_models.export.graph import save_weights, with_pixel_entry
-from convserve_models.export.source import Classifier
 from convserve_models.imaging import Pixels
 from convserve_models.imaging.view import resample, whole_view
 from convserve_models.manifest import FORMAT_VERSION, GateResult, Manifest, Preprocessing, Variant
 from convserve_models.runtime import Session
 
-# Allowed `logit_distance` from the known answers, and for FP32 from PyTorch's. CPUs round the
+# Allowed `logit_distance` from the known answers, and for FP32 from the source's. CPUs round the
 # rescaling between int8 layers differently, and a step's difference there grows through the net.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.25}
 

@@ -4,10 +4,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from convserve_models.errors import ModelError
 from convserve_models.export.draft import TOLERANCES, Draft, synthetic_images
 from convserve_models.export.graph import with_outputs
 from convserve_models.progress import Progress
-from convserve_models.rewriting import rebuilt
+from convserve_models.rewriting import attribute, rebuilt
 from convserve_models.runtime import logit_distance
 
 _IMAGES = 4
@@ -24,8 +25,13 @@ def add_fp16(draft: Draft, progress: Progress) -> None:
     pixels = synthetic_images(_IMAGES, draft.classifier.preprocessing)
     reference = draft.session("fp32").run_each(pixels)
     graph = with_outputs(draft.folder / draft.variants["fp16"].pixels_graph, layers)
-    outputs = dict(zip(layers, draft.session("fp16", graph).outputs(pixels), strict=True))
-    peak = np.max([np.abs(values.astype(np.float32)).max() for values in outputs.values()])
+    try:
+        outputs = dict(zip(layers, draft.session("fp16", graph).outputs(pixels), strict=True))
+    except ModelError:
+        progress.say("No fp16 variant: some of the network's operators take only FP32.")
+        draft.remove("fp16")
+        return
+    peak = np.max([np.abs(v.astype(np.float32)).max(initial=0) for v in outputs.values()])
     distance, allowed = logit_distance(outputs["logits"], reference), TOLERANCES["fp16"] / 2
     if not peak <= _LARGEST_ACTIVATION:
         progress.say(f"No fp16 variant: activations reach {peak:.3g}, too near its limit of 65504.")
@@ -48,6 +54,8 @@ def _halved(plain: onnx.ModelProto) -> onnx.ModelProto:
     casts = set()
     for node in graph.node:
         last = node.output[0] == graph.output[0].name
+        if node.op_type == "Cast" and attribute(node, "to", 0) == TensorProto.FLOAT and not last:
+            next(a for a in node.attribute if a.name == "to").i = TensorProto.FLOAT16
         for place, name in enumerate(node.input):
             if name and name not in others and (name in single) != last:
                 node.input[place] = cast = f"{name}.{'fp32' if last else 'fp16'}"

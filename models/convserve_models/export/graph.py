@@ -1,72 +1,15 @@
-"""ONNX graphs: from PyTorch, with a uint8 entry, and on disk."""
+"""A plain graph's other forms: on disk, with a uint8 entry, and with other outputs."""
 
-import contextlib
-import logging
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from convserve_models.manifest import Preprocessing
 from convserve_models.rewriting import rebuilt
 
-_OPSET = 20
 _INLINE_BYTES = 64  # Shape inference has to read small tensors, such as Reshape's, in the graph.
-
-
-def to_onnx(network: torch.nn.Module, recipe: Preprocessing) -> onnx.ModelProto:
-    """The plain classifier: float "input" [batch, channels, height, width] to "logits"."""
-    example = torch.zeros(2, recipe.channels, recipe.height, recipe.width)  # 1 would be frozen.
-    with _quiet_exporter():
-        program = torch.onnx.export(
-            network,
-            (example,),
-            input_names=["input"],
-            output_names=["logits"],
-            dynamic_shapes=({0: "batch"},),
-            opset_version=_OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    model: onnx.ModelProto = program.model_proto
-    for node in model.graph.node:
-        node.ClearField("metadata_props")  # Stack traces, with this machine's paths in them.
-    _use_global_pooling(model.graph)
-    return model
-
-
-@contextlib.contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """The exporter warns about its own internals. What matters is checked on the saved file."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
-def _use_global_pooling(graph: onnx.GraphProto) -> None:
-    """The exporter writes it as ReduceMean, for which onnxruntime has no integer kernel."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
-    for node in graph.node:
-        if node.op_type != "ReduceMean" or ranks.get(node.input[0]) != 4:
-            continue
-        axes = constants.get(node.input[-1])
-        drops_axes = any(a.name == "keepdims" and not a.i for a in node.attribute)
-        if axes and not drops_axes and set(numpy_helper.to_array(axes) % 4) == {2, 3}:
-            node.op_type = "GlobalAveragePool"
-            node.ClearField("attribute")
-            del node.input[1:]
-            if not any(axes.name in other.input for other in graph.node):
-                graph.initializer.remove(axes)
 
 
 def save_weights(model: onnx.ModelProto, weights: Path) -> onnx.ModelProto:
@@ -88,6 +31,8 @@ def save_weights(model: onnx.ModelProto, weights: Path) -> onnx.ModelProto:
                     ],
                 )
             tensors.append(tensor)
+        if not file.tell():
+            file.write(b"\0")  # An empty file can't be mapped.
     return rebuilt(model, source.node, tensors)
 
 

@@ -1,32 +1,44 @@
-"""Running the saved FP32 graphs against PyTorch."""
+"""Running the saved FP32 graphs against the network that they came from."""
 
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from convserve_models.causes import summary
 from convserve_models.errors import ModelError
 from convserve_models.export.draft import Draft, synthetic_images
-from convserve_models.runtime import MAX_BATCH, logit_distance
+from convserve_models.quantize.sensitivity import log_softmax
+from convserve_models.runtime import MAX_BATCH, Logits, logit_distance
 
 BATCH_SIZES = (1, 3, MAX_BATCH)
-_DISTINCT_IMAGES = 5  # Larger batches repeat them, which spares PyTorch most of the work.
+_DISTINCT_IMAGES = 5  # Larger batches repeat them, which spares the source most of the work.
+_LEAST_LOG = -60  # Probabilities soon underflow below this, and their logits are lost.
 
 
-def check_against_pytorch(draft: Draft) -> float:
+def check_against_source(draft: Draft, softmax_cut: bool) -> float:
     """Returns the largest distance, or raises if it is past the FP32 tolerance."""
     classifier, variant = draft.classifier, draft.variants["fp32"]
-    recipe = classifier.preprocessing
+    recipe, source = classifier.preprocessing, classifier.network.reference
     pixels = synthetic_images(_DISTINCT_IMAGES, recipe)
     floats = ((pixels / 255 - recipe.mean) / recipe.std).transpose(0, 3, 1, 2).astype(np.float32)
-    with torch.inference_mode():
-        # One at a time, so that an answer which depends on the rest of its batch is caught.
-        reference = torch.cat(
-            [classifier.network(torch.from_numpy(x[None])) for x in floats]
-        ).numpy()
-    if not np.isfinite(reference).all():
-        raise ModelError("The network gives NaN or infinity in PyTorch. Check its weights.")
+    # One at a time, so that an answer which depends on the rest of its batch is caught.
+    images = floats[:, ::-1].copy() if classifier.bgr else floats
+    reference = np.array([classifier.network.run(image[None]).ravel() for image in images])
+    if np.isnan(reference).any() or (np.isinf(reference).any() and not softmax_cut):
+        raise ModelError(f"The network gives NaN or infinity in {source}. Check its weights.")
+    if (reference >= 0).all() and np.allclose(reference.sum(axis=1), 1, atol=1e-4):
+        if not softmax_cut:
+            raise ModelError(
+                "The network gives probabilities, but its last step is not a softmax that could "
+                "be cut off, and the server would add a second. Export it up to its logits."
+            )
+        reference = np.log(reference.clip(min=np.exp(_LEAST_LOG)))
+
+    def distance(logits: Logits, expected: Logits) -> float:
+        if softmax_cut:
+            logits, expected = (v.clip(min=_LEAST_LOG) for v in (log_softmax(logits), expected))
+        return logit_distance(logits, expected)
 
     # The two graphs differ only in their entry, so one of them runs the large batch.
     checks: dict[str, tuple[NDArray[Any], tuple[int, ...]]] = {
@@ -38,11 +50,18 @@ def check_against_pytorch(draft: Draft) -> float:
         session = draft.session("fp32", (draft.folder / file).read_bytes())
         for size in sizes:
             rows = np.arange(size) % _DISTINCT_IMAGES
-            distances.append(logit_distance(session.run(inputs[rows]), reference[rows]))
+            try:
+                logits = session.run(inputs[rows]).reshape(reference[rows].shape)
+            except Exception as error:  # onnxruntime's errors share no base class.
+                raise ModelError(
+                    f"The exported network fails at batch size {size}: {summary(error)}. Nothing "
+                    "was written. Look for steps that are tied to one batch size."
+                ) from error
+            distances.append(distance(logits, reference[rows]))
             if not distances[-1] <= variant.tolerance:
                 raise ModelError(
                     f"At batch size {size} the exported network's logits are {distances[-1]:.2g} "
-                    f"from PyTorch's, and {variant.tolerance:g} is allowed. Nothing was written. "
+                    f"from {source}'s, and {variant.tolerance:g} is allowed. Nothing was written. "
                     "Look for randomness, or for steps that depend on the batch or on its values."
                 )
     return max(distances)

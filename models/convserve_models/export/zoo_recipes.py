@@ -7,25 +7,22 @@ from pathlib import Path
 
 import msgspec
 
+from convserve_models.bundle import read_manifest
 from convserve_models.export import export_bundle
-from convserve_models.export.source import zoo_classifier
-from convserve_models.progress import Progress
+from convserve_models.export.classifier import Request
+from convserve_models.export.sources.zoo import zoo_classifier
+from convserve_models.progress import PrintedProgress
 from convserve_models.zoo import zoo_model
 
 
-class _Printed(Progress):
-    def say(self, message: str) -> None:
-        print(message, flush=True)
-
-
 def remake(images: Path, names: Sequence[str]) -> None:
+    progress = PrintedProgress()
     for name in names:
+        classifier = zoo_classifier(name, Request(), progress)
         with tempfile.TemporaryDirectory() as scratch:
-            recipe = export_bundle(
-                zoo_classifier(name), Path(scratch), _Printed(), name=name, calibrate=images
-            )
-        if recipe is None:
-            sys.exit(f"No int8 variant of {name} passed the gate.")
+            recipe = export_bundle(classifier, Path(scratch), progress, name=name, calibrate=images)
+            if "int8" not in read_manifest(Path(scratch)).variants:
+                sys.exit(f"No int8 variant of {name} was both right and faster.")
         text = msgspec.json.format(msgspec.json.encode(recipe), indent=0)
         zoo_model(name).int8_recipe_file.write_bytes(text + b"\n")
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve_models.errors import ModelError
-from convserve_models.quantize.qdq import Range
+from convserve_models.quantize.plan import Range
 
 _BINS = 2048
 

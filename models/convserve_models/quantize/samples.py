@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from convserve_models.errors import ImageError, ModelError
 from convserve_models.imaging import Pixels, prepare
 from convserve_models.manifest import Preprocessing
 from convserve_models.progress import Progress
-from convserve_proto.datasets import labelled_images
+from convserve_models.quantize.gate import LEAST_CORRECT, Classes
+from convserve_proto.datasets import LABELS_FILE, labelled_images
 
 MIN_CALIBRATION, MAX_CALIBRATION = 16, 64
 MIN_HELD_OUT, MAX_HELD_OUT = 100, 1000
+_BY_AGREEMENT = "int8 is judged by its agreement with FP32."
 
 
 class Sample(NamedTuple):
@@ -31,6 +35,19 @@ class Sample(NamedTuple):
 class Samples:
     calibration: list[Sample]
     held_out: list[Sample]
+    labelled_by_folder: bool
+
+    def labels(self, fp32: Classes, progress: Progress) -> list[int | None]:
+        """Of the held-out images. Folders may bear the names of classes by chance."""
+        labels = [sample.label for sample in self.held_out]
+        right = int((fp32 == np.array(labels)).sum())
+        if self.labelled_by_folder and right < max(LEAST_CORRECT, len(labels) / 2):
+            progress.say(
+                f"FP32 puts only {right} of {len(labels)} images in the class of their folder. "
+                f"Check the preprocessing and the order of the labels. {_BY_AGREEMENT}"
+            )
+            return [None] * len(labels)
+        return labels
 
 
 def split_samples(
@@ -39,11 +56,15 @@ def split_samples(
     """A seeded random split. Copies count once, so that none is on both sides."""
     # A name wins over a number, for models whose classes are named by other numbers.
     indices = {str(n): n for n in range(len(classes))} | {c: n for n, c in enumerate(classes)}
+    images, by_file = labelled_images(folder, classes), (folder / LABELS_FILE).exists()
+    by_folder = not by_file and images[0][1] is not None
+    if not (by_file or by_folder) and all(path.parent != folder for path, _ in images):
+        progress.say(f"Not every subfolder of {folder} is named after a class. {_BY_AGREEMENT}")
     candidates = []
-    for path, label in labelled_images(folder):
+    for path, label in images:
         if label is not None and label not in indices:
             raise ModelError(
-                f"{folder / 'labels.txt'} has the label {label!r}, which is neither one of the "
+                f"{folder / LABELS_FILE} has the label {label!r}, which is neither one of the "
                 f"model's labels nor a class number from 0 to {len(classes) - 1}."
             )
         candidates.append(Sample(path, None if label is None else indices[label], recipe))
@@ -66,4 +87,4 @@ def split_samples(
             f"{MIN_CALIBRATION + MIN_HELD_OUT}: {MIN_CALIBRATION} to calibrate it and "
             f"{MIN_HELD_OUT} others to check it. Add images like those that you will serve."
         )
-    return Samples(samples[:calibrating], samples[calibrating:])
+    return Samples(samples[:calibrating], samples[calibrating:], by_folder)

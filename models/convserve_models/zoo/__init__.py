@@ -42,7 +42,7 @@ class ZooModel:
 
     @property
     def int8_recipe_file(self) -> Path:
-        """Activation ranges and gate results for the weights. Not every model has them."""
+        """How to quantize the weights, and how that did. Not every model has them."""
         return DATA / f"{self.name}.int8.json"
 
 
@@ -87,6 +87,22 @@ _MODELS = (
         sha256="773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
         licence=f"Apache-2.0; {_IMAGENET_TERMS}",
         preprocessing=PRESETS["imagenet-235"],
+    ),
+    ZooModel(
+        name="mobilenet_v2",
+        network="mobilenet:MobileNetV2",
+        weights=HubFile("timm/mobilenetv2_100.ra_in1k", "5afa12513b048c79b9147a5d210e9bdc50035481"),
+        sha256="55ea4fb3a96010b933710ebf44fc965b070d5cd054d3f35e44f2d1320b4a714e",
+        licence=f"Apache-2.0; {_IMAGENET_TERMS}",
+        preprocessing=PRESETS["imagenet-bicubic"],
+    ),
+    ZooModel(
+        name="efficientnet_b0",
+        network="efficientnet:EfficientNetB0",
+        weights=HubFile("timm/efficientnet_b0.ra_in1k", "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a"),
+        sha256="d569899762ea9b1384ee07f4af64805cf8caa1c55f9253ebb1080dc40e87a2cd",
+        licence=f"Apache-2.0; {_IMAGENET_TERMS}",
+        preprocessing=PRESETS["imagenet-bicubic"],
     ),
 )
 ZOO = {model.name: model for model in _MODELS}

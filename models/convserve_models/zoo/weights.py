@@ -1,23 +1,20 @@
 """Fetching published weights, and loading a checkpoint into a zoo network."""
 
 import importlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import huggingface_hub
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from convserve_models.bundle import sha256_of
+from convserve_models.causes import summary
+from convserve_models.checkpoint import Checkpoint
 from convserve_models.errors import ModelError
+from convserve_models.loading import count_classes, find_state, load_state
+from convserve_models.progress import Progress
 from convserve_models.zoo import HubFile, ZooModel
-
-# timm stores VGG's first two dense layers as convolutions, under its own names.
-_TIMM_VGG_LAYERS = {
-    "pre_logits.fc1": "classifier.0",
-    "pre_logits.fc2": "classifier.3",
-    "head.fc": "classifier.6",
-}
+from convserve_models.zoo.timm_names import from_timm
 
 
 def fetch_published(model: ZooModel) -> Path:
@@ -38,7 +35,7 @@ def fetch_published(model: ZooModel) -> Path:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 torch.hub.download_url_to_file(source, str(path), hash_prefix=model.sha256)
     except Exception as error:  # Each HTTP library has its own errors.
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = summary(error)
         raise ModelError(
             f"The weights of {model.name} could not be downloaded from {source}: {cause}. Check "
             f"the network, or copy the file here and run `convserve export {model.name} --weights "
@@ -58,37 +55,13 @@ def build_network(model: ZooModel, classes: int) -> nn.Module:
     return network
 
 
-def load_network(model: ZooModel, checkpoint: Mapping[str, Tensor]) -> tuple[nn.Module, int]:
-    """The network, ready to evaluate, and its number of classes. Nothing loads partly."""
-    state = dict(_in_our_layout(key, tensor) for key, tensor in checkpoint.items())
-    with torch.device("meta"):  # Every value is about to be replaced.
-        *_, last_bias = build_network(model, 1).state_dict()
-        classes = state[last_bias].numel() if last_bias in state else 1
-        network = build_network(model, classes)
+def load_network(model: ZooModel, checkpoint: Checkpoint, progress: Progress) -> nn.Module:
+    """With as many classes as the checkpoint has, under torchvision's names or timm's."""
 
-    # Older checkpoints lack BatchNorm's step counter, which evaluation does not use.
-    wanted = network.state_dict()
-    state = {key: torch.tensor(0) for key in wanted if key.endswith("num_batches_tracked")} | state
-    problems = {
-        "missing": [key for key in wanted if key not in state],
-        "unexpected": [key for key in state if key not in wanted],
-        "of another shape": [k for k in wanted if k in state and state[k].shape != wanted[k].shape],
-    }
-    if found := [f"{kind}: {_some(keys)}" for kind, keys in problems.items() if keys]:
-        raise ModelError(
-            f"These are not weights for {model.name}. Tensors {'; '.join(found)}. Check the "
-            "model's name and the file."
-        )
-    network.load_state_dict(state, assign=True)
-    return network.float().eval(), classes
+    def empty(classes: int) -> nn.Module:
+        with torch.device("meta"):  # Every value is about to be replaced.
+            return build_network(model, classes)
 
-
-def _in_our_layout(key: str, tensor: Tensor) -> tuple[str, Tensor]:
-    layer, _, kind = key.rpartition(".")
-    if layer not in _TIMM_VGG_LAYERS:
-        return key, tensor
-    return f"{_TIMM_VGG_LAYERS[layer]}.{kind}", tensor.flatten(1) if tensor.ndim > 2 else tensor
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+    translate = from_timm(model.name, empty(1))
+    state = find_state(checkpoint, empty(1), model.name, progress, translate)
+    return load_state(empty(count_classes(state, empty)), state, model.name)

@@ -1,0 +1,97 @@
+"""What is to be exported: a network, with the preprocessing and labels of its weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from convserve_models.bundle import sha256_of
+from convserve_models.causes import summary
+from convserve_models.errors import ModelError
+from convserve_models.export.preprocessing import PreprocessingOptions
+from convserve_models.manifest import Preprocessing, Source
+
+Floats = NDArray[np.float32]
+
+NOT_STATED = "not stated"
+
+
+class Network(Protocol):
+    """Takes normalised floats, [batch, channels, height, width]."""
+
+    @property
+    def reference(self) -> str:
+        """What gives the answers of `run`, for messages."""
+
+    def run(self, image: Floats) -> Floats:
+        """The source's own answer for a batch of one."""
+
+    def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
+        """For any batch size, with one output, and one input named "input"."""
+
+
+@dataclass(frozen=True)
+class Classifier:
+    network: Network
+    preprocessing: Preprocessing
+    labels: list[str]
+    source: Source
+    bgr: bool = False  # The network takes blue first. The bundle takes RGB all the same.
+    int8_recipe_file: Path | None = None  # Made for these very weights and this preprocessing.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user says about a model, beside its name."""
+
+    weights: Path | None = None
+    weights_key: str = ""
+    labels: Sequence[str] | None = None
+    preprocessing: PreprocessingOptions = field(default_factory=PreprocessingOptions)
+
+    def classifier(
+        self,
+        network: Network,
+        recipe: Preprocessing,
+        source: Source,
+        known_labels: Sequence[str] | None = None,
+    ) -> Classifier:
+        """Tries the network on one image, which shows how many classes it has."""
+        classes = _count_classes(network, recipe, source.architecture)
+        labels = known_labels if self.labels is None else self.labels
+        names = [str(name) for name in (range(classes) if labels is None else labels)]
+        if len(names) != classes:
+            raise ModelError(
+                f"There are {len(names)} labels, and the network has {classes} classes. Give one "
+                "name for each class, in class order."
+            )
+        return Classifier(network, recipe, names, source, self.preprocessing.bgr)
+
+
+def own_source(architecture: str, weights: Path) -> Source:
+    checksum = sha256_of(weights)
+    return Source(
+        architecture=architecture, weights=weights.name, weights_sha256=checksum, licence=NOT_STATED
+    )
+
+
+def _count_classes(network: Network, recipe: Preprocessing, title: str) -> int:
+    try:
+        scores = network.run(np.zeros((1, recipe.channels, *recipe.shape[:2]), np.float32))
+    except ModelError:
+        raise
+    except Exception as error:  # The user's code, or a library's, may raise anything.
+        raise ModelError(
+            f"{title} can't take images of {recipe.height}x{recipe.width} with {recipe.channels} "
+            f"channels: {summary(error)}. Check --preprocess, --size and --channels."
+        ) from error
+    if scores.size < 2 or scores.size not in scores.shape:
+        raise ModelError(
+            f"{title} gives values of shape {list(scores.shape)} for one image. convserve serves "
+            "classifiers, which give one score for each of two or more classes."
+        )
+    return scores.size

@@ -1,0 +1,101 @@
+"""Settling the preprocessing, from what the weights bring and what the user says."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from convserve_models.errors import ModelError
+from convserve_models.manifest import Preprocessing
+from convserve_models.presets import PRESETS
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessingOptions:
+    """The options of `convserve export`. Each one that is given overrides the preset."""
+
+    preset: str | None = None
+    size: tuple[int, int] | None = None  # Height and width.
+    shorter_side: int | None = None
+    squash: bool = False
+    interpolation: str | None = None
+    channels: int | None = None
+    mean: tuple[float, ...] | None = None  # In the network's order of channels, as `std` is.
+    std: tuple[float, ...] | None = None
+    pixel_max: float = 1  # White, on the scale of `mean` and `std`.
+    bgr: bool = False
+
+    def resolve(self, known: Preprocessing | None, subject: str, hint: str = "") -> Preprocessing:
+        """`known` belongs to the weights. Without it or a preset, nothing may be left out."""
+        if self.preset and self.preset not in PRESETS:
+            raise ModelError(f"There is no preset {self.preset!r}. Use {', '.join(PRESETS)}.")
+        if not (base := PRESETS[self.preset] if self.preset else known):
+            self._check_complete(subject, hint)
+            base = PRESETS["unit"]
+
+        channels = self.channels or base.channels
+        if self.bgr and channels != 3:
+            raise ModelError("--bgr needs three channels.")
+        fields: dict[str, Any] = self._geometry(base) | {
+            "channels": channels,
+            "interpolation": self.interpolation or base.interpolation,
+            "mean": self._per_channel(self.mean, base.mean, channels),
+            "std": self._per_channel(self.std, base.std, channels),
+        }
+        if not all(0 <= value <= 1 for value in fields["mean"]):
+            raise ModelError("--mean is outside 0 to 1. For pixels up to 255, add --pixel-max 255.")
+        if not all(0 < value < math.inf for value in fields["std"]):
+            raise ModelError("--std must be over 0.")
+        try:
+            return msgspec.convert(fields, Preprocessing)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"That preprocessing can't be used: {error}.") from error
+
+    def _check_complete(self, subject: str, hint: str) -> None:
+        needed = {
+            "--size": self.size,
+            "--shorter-side or --squash": self.shorter_side or self.squash,
+            "--mean": self.mean,
+            "--std": self.std,
+        }
+        if missing := [option for option, value in needed.items() if not value]:
+            raise ModelError(
+                f"The preprocessing of {subject} is not known. Say how it was trained, with "
+                f"--preprocess {'|'.join(PRESETS)}, or with {', '.join(missing)}. {hint}".strip()
+            )
+
+    def _geometry(self, base: Preprocessing) -> dict[str, Any]:
+        height, width = self.size or (base.height, base.width)
+        fit, shorter_side = base.fit, base.shorter_side
+        if self.squash and self.shorter_side:
+            raise ModelError("Give --squash or --shorter-side, not both.")
+        if self.squash:
+            fit, shorter_side = "squash", None
+        elif self.shorter_side:
+            fit, shorter_side = "crop", self.shorter_side
+        elif shorter_side:  # The crop keeps its share of the picture.
+            shorter_side = round(shorter_side * max(height, width) / max(base.height, base.width))
+        return {"height": height, "width": width, "fit": fit, "shorter_side": shorter_side}
+
+    def _per_channel(
+        self, given: tuple[float, ...] | None, otherwise: tuple[float, ...], channels: int
+    ) -> tuple[float, ...]:
+        values = tuple(value / self.pixel_max for value in given) if given else otherwise
+        if len(set(values)) == 1:
+            return values[:1] * channels
+        return values[::-1] if given and self.bgr else values
+
+
+def as_options(recipe: Preprocessing) -> str:
+    """The options that give this recipe."""
+    if recipe.fit == "digit":
+        return "--preprocess digit"
+    size = recipe.height if recipe.height == recipe.width else f"{recipe.height}x{recipe.width}"
+    fit = f"--shorter-side {recipe.shorter_side}" if recipe.fit == "crop" else "--squash"
+    mean, std = (",".join(f"{v:g}" for v in values) for values in (recipe.mean, recipe.std))
+    grey = " --channels 1" if recipe.channels == 1 else ""
+    return (
+        f"--size {size} {fit} --interpolation {recipe.interpolation}{grey} --mean {mean} "
+        f"--std {std}"
+    )
