@@ -17,7 +17,12 @@ from convserve_models.errors import ModelError
 # Stored beside the tensors by `convserve train`, so that export need not ask for it.
 _PRESET_KEY = "convserve.preprocess"
 _CURE = "Save it with torch.save(network.state_dict(), FILE) or as .safetensors."
-_USUAL_GLOBALS = ["argparse.Namespace", "numpy.core.multiarray.scalar", "numpy.dtype"]
+_USUAL_GLOBALS = [
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+]
 
 State = dict[str, Tensor]
 

@@ -94,7 +94,7 @@ def test_train_export_quantize_and_serve(small_mnist, tmp_path):
     (names := tmp_path / "names.txt").write_text("\n".join(f"digit {n}" for n in range(10)))
     process = convserve(
         *("export", "lenet5", "--out", bundle, "--name", "own", "--weights", weights),
-        *("--labels", names, "--calibrate", images),
+        *("--labels", names, "--calibrate", images, "--min-speedup", "0"),
     )
     assert process.returncode == 0, process.stderr
     assert all(

@@ -20,6 +20,7 @@ def test_the_wheel_holds_its_data_and_alone_is_a_working_client(server, tmp_path
     assert process.stdout.split()[-1] == "7"
     assert_refused(run("serve", "lenet5"), "[cpu]")
     assert_refused(run("export", "lenet5", "--out", "bundle"), "[cpu,export]")
+    assert_refused(run("export", "own.onnx", "--out", "bundle"), "[cpu,onnx]")
 
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     assert not {"torch", "onnxruntime", "models", "server"} & {path.name for path in site.iterdir()}

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import numpy as np
@@ -6,13 +7,14 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from convserve_models.export.source import zoo_classifier
 
 from convserve_models.bundle import Bundle, sha256_of
 from convserve_models.errors import ModelError
+from convserve_models.export.classifier import Request
 from convserve_models.export.destination import staged
+from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import Progress
-from networks import export_network, shade_network
+from networks import Recorded, export_network, shade_network
 from support import ROOT, encode
 
 
@@ -31,7 +33,8 @@ def test_a_moved_bundle_holds_a_plain_classifier_for_any_tool(bundle):
     onnx.checker.check_model(bundle / "model.onnx", full_check=True)
     session, images = onnxruntime.InferenceSession(bundle / "model.onnx"), torch.randn(7, 1, 32, 32)
     (logits,) = session.run(["logits"], {"input": images.numpy()})
-    np.testing.assert_allclose(logits, zoo_classifier("lenet5").network(images).detach(), atol=1e-4)
+    expected = zoo_classifier("lenet5", Request(), Progress()).network.run(images.numpy())
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
 def test_a_bundle_names_no_local_path(bundle):
@@ -74,26 +77,31 @@ def test_nothing_is_overwritten_unasked(bundle, tmp_path):
     assert (bundle / "notes.txt").read_text() == "mine"
 
 
-class Recorded(Progress):
-    text = ""
-
-    def say(self, message):
-        self.text += message + "\n"
-
-
-def test_an_int8_variant_that_fails_is_not_written(tmp_path):
-    """Its classes lie closer together than the steps of a uint8 activation."""
-    (images := tmp_path / "images").mkdir()
+@pytest.fixture
+def images(tmp_path):
+    (folder := tmp_path / "images").mkdir()
     for n in range(120):
         pixels = np.zeros((16, 16, 3), np.uint8)
         pixels[..., 0], pixels[..., 1] = 2 * n, 255
-        (images / f"{n}.png").write_bytes(encode(pixels))
+        (folder / f"{n}.png").write_bytes(encode(pixels))
+    return folder
+
+
+def test_an_int8_variant_that_is_too_slow_is_not_written(images, tmp_path):
+    options = {"min_agreement": 0, "min_speedup": math.inf, "progress": (progress := Recorded())}
+    assert export_network(shade_network(), tmp_path / "out", calibrate=images, **options)
+    assert "--min-speedup 0" in progress.text
+    assert not list((tmp_path / "out").glob("*int8*"))
+
+
+def test_an_int8_variant_that_fails_is_not_written(images, tmp_path):
+    """Its classes lie closer together than the steps of a uint8 activation."""
     network = shade_network()
     network[0].weight.data[1, 1] = 5000
 
     progress = Recorded()
     assert not export_network(network, tmp_path / "out", calibrate=images, progress=progress)
-    assert progress.text.count("fails: it agrees with FP32 on less than the required 95.0%") == 2
+    assert progress.text.count("fails: it agrees with FP32 on less than the required 95.0%") == 3
     assert "int8" not in Bundle.open(tmp_path / "out").manifest.variants
     assert not list((tmp_path / "out").glob("*int8*"))
 

@@ -1,23 +1,31 @@
 import tracemalloc
+from collections import Counter
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from torch import nn
+from torchvision.ops import SqueezeExcitation
 
+from convserve_models.bundle import Bundle
 from convserve_models.errors import ModelError
-from convserve_models.export.graph import to_onnx
+from convserve_models.export.plain import make_plain
+from convserve_models.export.pytorch import TorchNetwork
 from convserve_models.progress import Progress
 from convserve_models.quantize.gate import judge
-from convserve_models.quantize.qdq import Quantizer
+from convserve_models.quantize.plan import Plan
+from convserve_models.quantize.qdq import quantized
 from convserve_models.quantize.ranges import candidate_ranges
 from convserve_models.quantize.samples import split_samples
+from convserve_models.quantize.sensitivity import promising_choices
 from convserve_models.quantize.weights import quantize_weights
 from convserve_proto.datasets import DatasetError
-from networks import SHADE_RECIPE
+from networks import SHADE_RECIPE, Recorded, export_network
 from support import encode
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(1, 3), st.integers(1, 3))
@@ -46,20 +54,82 @@ def test_integer_kernels_are_used_and_give_exact_sums_on_this_cpu(tmp_path):
     network = torch.nn.Sequential(
         layers[0], relu, layers[1], relu, pool, torch.nn.Flatten(), layers[2]
     )
-    quantizer = Quantizer(to_onnx(network.eval(), SHADE_RECIPE))
-    model = quantizer.build([(0, 1.1)] * len(quantizer.activations))
-
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    session, kernels = fused(plain(network, 8), (0, 1.1), tmp_path)
     white = torch.ones(1, 3, 16, 16)
-    (logits,) = onnxruntime.InferenceSession(model.SerializeToString(), options).run(
-        None, {"input": white.numpy()}
-    )
+    (logits,) = session.run(None, {"input": white.numpy()})
     np.testing.assert_allclose(logits, network(white).detach(), atol=0.015)
-    fused = (tmp_path / "fused.onnx").read_bytes()
-    assert all(
-        kernel in fused for kernel in (b"QLinearConv", b"QLinearGlobalAveragePool", b"QGemm")
+    assert {"QLinearConv", "QLinearGlobalAveragePool", "QGemm"} <= kernels.keys()
+
+
+def plain(network, classes):
+    make_plain(model := TorchNetwork(network).to_onnx(SHADE_RECIPE), classes, bgr=False)
+    return model
+
+
+def fused(model, span, folder, float_layers=()):
+    """A session, and the kernels that onnxruntime runs in it."""
+    plan, options = Plan(model, float_layers), onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
+    graph = quantized(plan, dict.fromkeys(plan.activations, span)).SerializeToString()
+    session = onnxruntime.InferenceSession(graph, options)
+    return session, Counter(node.op_type for node in onnx.load(folder / "fused.onnx").graph.node)
+
+
+@pytest.fixture(scope="module")
+def mobile_model():
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3), nn.ReLU6(), nn.Conv2d(16, 16, 3, groups=16), nn.ReLU6()),
+        *(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1), nn.SiLU()),
+        SqueezeExcitation(16, 4, nn.SiLU),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 8)),
     )
+    return plain(network, 8)
+
+
+def test_relu6_depthwise_silu_and_squeeze_excite_leave_no_float_step(mobile_model, tmp_path):
+    _, kernels = fused(mobile_model, (0, 6), tmp_path)
+    others = {name: n for name, n in kernels.items() if not name.startswith(("QLinear", "QGemm"))}
+    assert others.keys() <= {"QuantizeLinear", "Transpose", "Reshape"}
+    assert others["QuantizeLinear"] == 1
+
+
+@pytest.mark.parametrize("layer", range(7))
+def test_a_layer_that_is_left_float_runs_in_float(mobile_model, tmp_path, layer):
+    """Left to itself, onnxruntime quantizes a float layer that lies between two integer ones."""
+    _, kernels = fused(mobile_model, (0, 6), tmp_path, [layer])
+    assert kernels["QLinearConv"] + kernels["QGemm"] == 6
+
+
+def test_export_finds_the_layers_that_int8_ruins(tmp_path):
+    """Between layers 3 and 4, one loud channel that nothing reads drowns the others."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(8 if n else 3, 8, 1, bias=False) for n in range(7)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    layers[3].weight.data[0] *= 1000
+    layers[4].weight.data[:, 0] = 0
+    nn.init.normal_((head := nn.Linear(8, 4, bias=False)).weight, std=5)
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    for n, colour in enumerate(np.random.default_rng(0).integers(0, 256, (164, 1, 1, 3), np.uint8)):
+        (tmp_path / f"{n}.png").write_bytes(encode(colour))
+
+    recipe = export_network(network, tmp_path / "out", classes=4, calibrate=tmp_path)
+    assert recipe.float_layers == [3, 4]
+    assert Bundle.open(tmp_path / "out").manifest.variants["int8"].gate.same_top1 >= 95
+
+
+@pytest.mark.parametrize("layers", [1, 100, 1000])
+def test_the_search_is_bounded_whatever_the_depth(layers):
+    reference, runs = np.zeros((64, 2), np.float32), []
+
+    def hopeless(choice, images):
+        runs.append(images)
+        return reference[:images] + np.array([9, 0])
+
+    assert list(promising_choices(hopeless, reference, ["a", "b"], layers, Progress()))
+    assert len(runs) <= 110
+    assert sum(runs) <= 1664
 
 
 def test_ranges_clip_a_rare_outlier_and_include_zero():
@@ -134,3 +204,19 @@ def test_unusable_folders(tmp_path, labels, message):
         (tmp_path / "labels.txt").write_text(labels)
     with pytest.raises((DatasetError, ModelError), match=message):
         split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], Progress())
+
+
+@pytest.mark.parametrize(
+    ("classes", "fp32_knows", "labelled"),
+    [(["odd", "even"], True, True), (["odd", "even"], False, False), (["a", "even"], True, False)],
+    ids=["classes", "by chance", "other names"],
+)
+def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, fp32_knows, labelled):
+    for n in range(130):
+        (folder := tmp_path / ("odd" if n % 2 else "even") / "more").mkdir(0o777, True, True)
+        (folder / f"{n}.png").write_bytes(encode(np.full((4, 4), n, np.uint8)))
+    samples = split_samples(tmp_path, SHADE_RECIPE, classes, progress := Recorded())
+    truth = np.array([1 - sample.pixels()[0, 0, 0] % 2 for sample in samples.held_out])
+    labels = samples.labels(truth if fp32_knows else 1 - truth, progress)
+    assert labels == (truth.tolist() if labelled else [None] * 100)
+    assert ("judged by its agreement" in progress.text) != labelled

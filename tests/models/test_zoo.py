@@ -8,16 +8,18 @@ import pytest
 import timm
 import torch
 import torchvision
-from convserve_models.export.source import zoo_classifier
 
 from convserve_models.bundle import sha256_of
-from convserve_models.checkpoint import read_checkpoint, write_checkpoint
+from convserve_models.checkpoint import Checkpoint, write_checkpoint
 from convserve_models.errors import ModelError
+from convserve_models.export.classifier import Request
 from convserve_models.export.int8 import Int8Recipe
+from convserve_models.export.preprocessing import PreprocessingOptions
+from convserve_models.export.sources.zoo import zoo_classifier
+from convserve_models.progress import Progress
 from convserve_models.zoo import ZOO, HubFile
 from convserve_models.zoo.lenet import LeNet5
 from convserve_models.zoo.weights import build_network, fetch_published, load_network
-from convserve_proto.datasets import DatasetError
 
 PARAMETERS = {
     "lenet5": 61_706,
@@ -25,8 +27,31 @@ PARAMETERS = {
     "vgg16": 138_357_544,
     "resnet18": 11_689_512,
     "resnet50": 25_557_032,
+    "mobilenet_v2": 3_504_872,
+    "efficientnet_b0": 5_288_548,
 }
 ON_THE_HUB = [model for model in ZOO.values() if isinstance(model.weights, HubFile)]
+
+
+def classifier_of(name, weights=None, **preprocessing):
+    request = Request(weights=weights, preprocessing=PreprocessingOptions(**preprocessing))
+    return zoo_classifier(name, request, Progress())
+
+
+def loaded(name, reference):
+    return load_network(ZOO[name], Checkpoint({"": reference.state_dict()}), Progress())
+
+
+def with_varied_norms(network):
+    """At their defaults all of them are alike, and a deep network's signal dies away."""
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+            layer.weight.data.uniform_(0.5, 1)
+            layer.bias.data.uniform_(0, 0.5)
+    with torch.no_grad():
+        network.train()(torch.randn(2, 3, 224, 224))
+    return network
 
 
 def assert_same_logits(ours, reference):
@@ -43,20 +68,19 @@ def test_parameter_count(name):
     assert sum(p.numel() for p in network.parameters()) == PARAMETERS[name]
 
 
-@pytest.mark.parametrize("name", ["alexnet", "vgg16", "resnet18", "resnet50"])
+@pytest.mark.parametrize("name", [name for name in ZOO if name != "lenet5"])
 def test_logits_match_torchvision(name):
     torch.manual_seed(0)
-    reference = torchvision.models.get_model(name)
-    for layer in reference.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):  # At their defaults, all of them are alike.
-            for values in (layer.weight.data, layer.bias.data, layer.running_mean):
-                values.uniform_(0, 0.5)
-    assert_same_logits(load_network(ZOO[name], reference.state_dict())[0], reference)
+    reference = with_varied_norms(torchvision.models.get_model(name))
+    assert_same_logits(loaded(name, reference), reference)
 
 
-def test_timm_vgg_with_its_dense_layers_stored_as_convolutions():
-    reference = timm.create_model("vgg16")
-    assert_same_logits(load_network(ZOO["vgg16"], reference.state_dict())[0], reference)
+@pytest.mark.parametrize("name", ["vgg16", "mobilenet_v2", "efficientnet_b0"])
+def test_weights_under_timms_names(name):
+    torch.manual_seed(0)
+    theirs = ZOO[name].weights.repository.removeprefix("timm/")
+    reference = with_varied_norms(timm.create_model(theirs, num_classes=7))
+    assert_same_logits(loaded(name, reference), reference)
 
 
 @pytest.mark.parametrize("model", ON_THE_HUB, ids=lambda model: model.name)
@@ -109,76 +133,42 @@ def test_alexnet_is_downloaded_once_checked_and_loaded(web_folder, monkeypatch, 
     monkeypatch.setitem(ZOO, "alexnet", dataclasses.replace(model, sha256=sha256_of(file)))
     cached = fetch_published(ZOO["alexnet"])
     file.unlink()
-    classifier = zoo_classifier("alexnet")
-    assert_same_logits(classifier.network, reference)
+    classifier = classifier_of("alexnet")
+    assert_same_logits(classifier.network.module, reference)
     assert classifier.labels[281] == "tabby"
 
     cached.write_bytes(b"damaged")
     with pytest.raises(ModelError, match="checksum"):
-        zoo_classifier("alexnet")
+        classifier_of("alexnet")
 
 
 def test_a_failed_download_never_leads_to_random_weights(web_folder, monkeypatch):
     missing = dataclasses.replace(ZOO["alexnet"], weights=f"{web_folder[1]}/gone.pth")
     monkeypatch.setitem(ZOO, "alexnet", missing)
     with pytest.raises(ModelError, match=r"could not be downloaded.*--weights"):
-        zoo_classifier("alexnet")
+        classifier_of("alexnet")
 
 
 def test_own_weights_inherit_neither_preprocessing_nor_labels(tmp_path):
     torch.save(torchvision.models.resnet18().state_dict(), file := tmp_path / "own.pt")
-    with pytest.raises(ModelError, match="--preprocess imagenet"):
-        zoo_classifier("resnet18", file)
+    with pytest.raises(ModelError, match=r"not known.*--preprocess"):
+        classifier_of("resnet18", file)
     with pytest.raises(ModelError, match="can't take"):
-        zoo_classifier("resnet18", file, preset="digit")
-    classifier = zoo_classifier("resnet18", file, preset="imagenet-235")
+        classifier_of("resnet18", file, preset="digit")
+    classifier = classifier_of("resnet18", file, preset="imagenet-235")
     assert classifier.labels[281] == "281"
     assert classifier.int8_recipe_file is None
 
 
 def test_weights_of_another_network_are_refused():
     with pytest.raises(ModelError, match=r"not weights for resnet50.*missing: layer1\.0\.conv3"):
-        load_network(ZOO["resnet50"], torchvision.models.resnet18().state_dict())
+        loaded("resnet50", torchvision.models.resnet18())
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
 def test_a_checkpoint_keeps_its_preset(tmp_path, suffix):
     state, file = LeNet5(classes=3).state_dict(), tmp_path / f"weights{suffix}"
     write_checkpoint(file, state, "digit")
-    classifier = zoo_classifier("lenet5", file)
+    classifier = classifier_of("lenet5", file)
     assert (classifier.preprocessing.fit, classifier.labels) == ("digit", ["0", "1", "2"])
-    torch.testing.assert_close(classifier.network.state_dict(), state)
-
-
-def test_pickled_code_is_not_run(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "sprung"), "w")
-
-    torch.save({"weight": Trap()}, tmp_path / "trap.pt")
-    with pytest.raises(ModelError, match="pickled code"):
-        read_checkpoint(tmp_path / "trap.pt")
-    assert not (tmp_path / "sprung").exists()
-
-
-@pytest.mark.parametrize(
-    "text", [b"a\nb c\nd", b"\xef\xbb\xbfa\r\nb c\r\nd\r\n\r\n", b" a \rb c\t\rd\r"]
-)
-def test_label_files_as_people_save_them(tmp_path, text):
-    write_checkpoint(tmp_path / "w.pt", LeNet5(classes=3).state_dict(), "digit")
-    (tmp_path / "labels").write_bytes(text)
-    assert zoo_classifier("lenet5", tmp_path / "w.pt", tmp_path / "labels").labels == [
-        "a",
-        "b c",
-        "d",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [(b"a\nb", "2 labels.*10 classes"), (b"a\n\nb", "Line 2"), ("a\nb".encode("utf-16"), "UTF-8")],
-)
-def test_unusable_label_files(tmp_path, text, message):
-    (tmp_path / "labels").write_bytes(text)
-    with pytest.raises((DatasetError, ModelError), match=message):
-        zoo_classifier("lenet5", labels=tmp_path / "labels")
+    torch.testing.assert_close(classifier.network.module.state_dict(), state)

@@ -61,7 +61,7 @@ class Request:
         known_labels: Sequence[str] | None = None,
     ) -> Classifier:
         """Tries the network on one image, which shows how many classes it has."""
-        classes = _count_classes(network, recipe, source.architecture)
+        classes = _count_classes(network, recipe)
         labels = known_labels if self.labels is None else self.labels
         names = [str(name) for name in (range(classes) if labels is None else labels)]
         if len(names) != classes:
@@ -79,19 +79,19 @@ def own_source(architecture: str, weights: Path) -> Source:
     )
 
 
-def _count_classes(network: Network, recipe: Preprocessing, title: str) -> int:
+def _count_classes(network: Network, recipe: Preprocessing) -> int:
     try:
         scores = network.run(np.zeros((1, recipe.channels, *recipe.shape[:2]), np.float32))
     except ModelError:
         raise
     except Exception as error:  # The user's code, or a library's, may raise anything.
         raise ModelError(
-            f"{title} can't take images of {recipe.height}x{recipe.width} with {recipe.channels} "
-            f"channels: {summary(error)}. Check --preprocess, --size and --channels."
+            f"The network can't take images of {recipe.height}x{recipe.width}x{recipe.channels}: "
+            f"{summary(error)}. Check --preprocess, --size and --channels."
         ) from error
     if scores.size < 2 or scores.size not in scores.shape:
         raise ModelError(
-            f"{title} gives values of shape {list(scores.shape)} for one image. convserve serves "
-            "classifiers, which give one score for each of two or more classes."
+            f"The network gives values of shape {list(scores.shape)} for one image. convserve "
+            "serves classifiers, which give one score for each of two or more classes."
         )
     return scores.size

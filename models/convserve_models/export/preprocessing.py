@@ -55,14 +55,15 @@ class PreprocessingOptions:
     def _check_complete(self, subject: str, hint: str) -> None:
         needed = {
             "--size": self.size,
-            "--shorter-side or --squash": self.shorter_side or self.squash,
+            "--shorter-side (or --squash)": self.shorter_side or self.squash,
             "--mean": self.mean,
             "--std": self.std,
         }
         if missing := [option for option, value in needed.items() if not value]:
             raise ModelError(
                 f"The preprocessing of {subject} is not known. Say how it was trained, with "
-                f"--preprocess {'|'.join(PRESETS)}, or with {', '.join(missing)}. {hint}".strip()
+                f"--preprocess PRESET ({', '.join(PRESETS)}). If none fits, give "
+                f"{', '.join(missing)}. {hint}".strip()
             )
 
     def _geometry(self, base: Preprocessing) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from convserve_models.rewriting import attribute, readers_of
 
 Range = tuple[float, float]  # The lowest and the highest value to represent. It includes zero.
 
+WEIGHTED = {"Conv", "Gemm"}
 # onnxruntime has integer kernels for these. They pay only where their inputs are integers already.
 _COMPUTING = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"}
 SELECTING = {"MaxPool", "Reshape", "Flatten"}  # Their outputs keep their input's scale.
@@ -80,7 +81,9 @@ class Plan:
 
     def _has_filters(self, node: onnx.NodeProto) -> bool:
         """Only a transposed Gemm has a filter in each row, as a convolution does."""
-        by_row = node.op_type == "Conv" or (node.op_type == "Gemm" and attribute(node, "transB", 0))
+        if node.op_type not in WEIGHTED:
+            return False
+        by_row = node.op_type == "Conv" or attribute(node, "transB", 0)
         constant = [name in self.constants for name in node.input]
         return bool(by_row) and not constant[0] and all(constant[1:])
 

@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from convserve_models.quantize.plan import SELECTING, Plan, Range
+from convserve_models.quantize.plan import SELECTING, WEIGHTED, Plan, Range
 from convserve_models.quantize.weights import quantize_weights
 from convserve_models.rewriting import rebuilt
 
@@ -37,6 +37,10 @@ def quantized(plan: Plan, ranges: Mapping[str, Range]) -> onnx.ModelProto:
         if output in plan.integer_layers:
             arrays = [numpy_helper.to_array(plan.constants[name]) for name in inputs[1:]]
             inputs[1:] = builder.parameters(output, grids[node.input[0]].scale, *arrays)
+        elif node.op_type in WEIGHTED and inputs[0] != node.input[0]:
+            # Between DQ and Q, onnxruntime would quantize the layer after all. A copy hides the DQ.
+            builder.nodes.append(helper.make_node("Sum", inputs[:1], [f"{output}.input"]))
+            inputs[0] = f"{output}.input"
         copy = helper.make_node(node.op_type, inputs, node.output, node.name, domain=node.domain)
         copy.attribute.extend(node.attribute)
         builder.nodes.append(copy)

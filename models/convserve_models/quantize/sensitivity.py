@@ -71,5 +71,6 @@ def divergence(logits: Logits, reference: Logits) -> float:
 
 
 def log_softmax(logits: Logits) -> Logits:
-    logs: Logits = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    logs: Logits = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return logs

@@ -81,7 +81,7 @@ class OnnxNetwork:
         batch = batch.transpose(0, 2, 3, 1) if self._channels_last else batch
         fed = batch.round().astype(np.uint8) if self._input.type == _UINT8 else batch
         scores: Floats = self._session.run([self._output], {self._input.name: fed})[0]
-        return scores.reshape(self._batch, -1)[:1] if self._batch > 1 else scores
+        return scores[:1] if self._batch > 1 else scores
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
         model = self._load()
@@ -110,6 +110,7 @@ class OnnxNetwork:
                 f"{self._path} is quantized already. Export the float model, and add --calibrate "
                 "for an int8 variant that is checked against it."
             )
+        model.ir_version = max(model.ir_version, _IR_VERSION)  # Early ones list weights as inputs.
         if next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")) < OPSET:
             try:
                 model = onnx.version_converter.convert_version(model, OPSET)
@@ -118,7 +119,6 @@ class OnnxNetwork:
                     f"{self._path} can't be raised to opset {OPSET}: {summary(error)}. Export it "
                     "again at a later opset."
                 ) from error
-        model.ir_version = max(model.ir_version, _IR_VERSION)  # Early ones list weights as inputs.
         graph = model.graph
         for values, name in ((graph.input, self._input.name), (graph.output, self._output)):
             kept = next(value for value in values if value.name == name)

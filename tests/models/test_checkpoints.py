@@ -1,0 +1,119 @@
+"""Checkpoints as trainers save them."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from convserve_models.checkpoint import read_checkpoint
+from convserve_models.errors import ModelError
+from convserve_models.zoo import ZOO
+from convserve_models.zoo.lenet import LeNet5
+from convserve_models.zoo.weights import load_network
+from networks import Recorded
+
+STATE, OTHER = LeNet5(classes=3).state_dict(), LeNet5(classes=3).state_dict()
+
+
+def under(prefix, state=STATE):
+    return {prefix + key: tensor for key, tensor in state.items()}
+
+
+def optimizer_state():
+    optimizer = torch.optim.Adam((network := LeNet5()).parameters())
+    network(torch.zeros(1, 1, 32, 32)).sum().backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+class Hyperparameters(dict):
+    """As Lightning's, and like them not to be imported."""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def saved_and_loaded(content, key="", progress=None, **options):
+        torch.save(content, file := tmp_path / "weights.ckpt", **options)
+        checkpoint = read_checkpoint(file, key)
+        return load_network(ZOO["lenet5"], checkpoint, progress or Recorded()).state_dict()
+
+    return saved_and_loaded
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        under("module."),
+        under("_orig_mod.module."),
+        {key.replace("features.", "features.module."): tensor for key, tensor in STATE.items()},
+        {key: tensor.double() for key, tensor in STATE.items()},
+        {"epoch": 3, "loss": torch.tensor(0.1), "model": STATE, "optimizer": optimizer_state()},
+        {"net": STATE, "acc": torch.tensor(0.9), "best": np.float64(0.9), "seen": np.arange(3)},
+        {"state_dict": under("module."), "args": argparse.Namespace(data=Path("birds"), lr=0.1)},
+        {"model_state_dict": STATE, "history": defaultdict(list, loss=[1.0]), "to": torch.half},
+        {
+            "state_dict": under("model.") | {"criterion.weight": torch.ones(3)},
+            "hyper_parameters": Hyperparameters(lr=0.1),
+        },
+        torch.optim.swa_utils.AveragedModel(LeNet5(classes=3)).state_dict() | under("module."),
+    ],
+)
+def test_the_weights_are_found(load, content):
+    torch.testing.assert_close(load(content), STATE)
+
+
+def test_torchs_older_format(load):
+    content = {"state_dict": STATE, "args": argparse.Namespace(lr=0.1), "best": np.float32(0.5)}
+    torch.testing.assert_close(load(content, _use_new_zipfile_serialization=False), STATE)
+
+
+def test_safetensors_with_a_prefix(tmp_path):
+    safetensors.torch.save_file(under("model."), file := tmp_path / "weights.safetensors")
+    network = load_network(ZOO["lenet5"], read_checkpoint(file), Recorded())
+    torch.testing.assert_close(network.state_dict(), STATE)
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        ({"model_ema": under("module.", OTHER), "model": STATE}, "model_ema"),
+        ({"state_dict": under("ema.", OTHER) | under("net.")}, "state_dict.ema"),
+    ],
+)
+def test_a_moving_average_is_taken_only_when_asked_for(load, content, key):
+    torch.testing.assert_close(load(content, progress=(progress := Recorded())), STATE)
+    assert key in progress.text.partition("--weights-key")[2]
+    torch.testing.assert_close(load(content, key), OTHER)
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "message"),
+    [
+        ({"teacher": OTHER, "student": STATE}, "", "--weights-key student or teacher"),
+        ({"model": STATE}, "ema", "no 'ema'. They have model"),
+        (under("backbone.") | {"head.weight": torch.ones(2, 3)}, "", "unexpected: head.weight"),
+        ({"model": dict(list(STATE.items())[1:])}, "", "missing: features.0.weight"),
+        (STATE | {"features.0.bias": torch.ones(7)}, "", r"features.0.bias \(\[7\] for \[6\]\)"),
+        ({"model": {"other.weight": torch.ones(2)}}, "", "unexpected: model.other.weight"),
+        (LeNet5(), "", "whole saved network.*state_dict"),
+        ([1, 2], "", "no named tensors"),
+    ],
+)
+def test_nothing_loads_partly_or_by_a_guess(load, content, key, message):
+    with pytest.raises(ModelError, match=message):
+        load(content, key)
+
+
+def test_pickled_code_is_not_run(load, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    torch.testing.assert_close(load({"model": STATE, "notes": Trap()}), STATE)
+    with pytest.raises(ModelError, match="pickled code"):
+        load({"model": STATE, "notes": Trap()}, _use_new_zipfile_serialization=False)
+    assert not (tmp_path / "sprung").exists()

@@ -1,0 +1,141 @@
+"""Modules, factories and timm's architectures, and the preprocessing that goes with them."""
+
+import copy
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from torch import nn
+
+from convserve.cli.export import export
+from convserve_models.bundle import Bundle
+from convserve_models.errors import ModelError
+from convserve_models.export import export_module
+from convserve_models.export.classifier import Request
+from convserve_models.export.preprocessing import PreprocessingOptions, as_options
+from convserve_models.export.sources import load_classifier
+from convserve_models.presets import PRESETS
+from convserve_models.progress import Progress
+from networks import SHADE_RECIPE, shade_network
+
+
+def parsed(line):
+    """Through the command's own parser."""
+    given = export.make_context("export", ["any", "--out=any", *line.split()]).params
+    return PreprocessingOptions(**{n: given[n] for n in PreprocessingOptions.__annotations__})
+
+
+def loaded(model, line="", **request):
+    return load_classifier(model, Request(preprocessing=parsed(line), **request), Progress())
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_is_in_the_help_and_the_options_that_export_prints_give_it(preset):
+    assert preset in next(option.help for option in export.params if option.name == "preset")
+    recipe = parsed(as_options(PRESETS[preset])).resolve(None, "")
+    assert as_options(recipe) == as_options(PRESETS[preset])
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("--preprocess imagenet --size 299", {"width": 299, "shorter_side": 342}),
+        ("--preprocess unit --size 20x30 --channels 1", {"shape": (20, 30, 1), "std": (1,)}),
+        (
+            "--size 8 --squash --bgr --mean 51,102,255 --std 1 --pixel-max 255",
+            {"mean": (1, 0.4, 0.2), "std": (1 / 255,) * 3},
+        ),
+    ],
+)
+def test_options_change_a_preset_or_replace_it(line, fields):
+    recipe = parsed(line).resolve(None, "")
+    assert {name: getattr(recipe, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--size 64 --mean 0.5", r"give --shorter-side \(or --squash\), --std\."),
+        ("--preprocess nope", "no preset 'nope'"),
+        ("--preprocess imagenet --mean 123,116,103", "--pixel-max 255"),
+        ("--preprocess imagenet --std 0", "over 0"),
+        ("--preprocess imagenet --mean 0.1,0.2", "one value for each channel"),
+        ("--preprocess imagenet --shorter-side 100", "at least the height"),
+    ],
+)
+def test_preprocessing_is_never_guessed(line, message):
+    with pytest.raises(ModelError, match=message):
+        parsed(line).resolve(None, "own.pt")
+
+
+def test_a_module_is_exported_without_its_softmax_and_is_left_as_it_was(tmp_path):
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.Conv2d(3, 4, 16), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout())
+    module = nn.DataParallel(nn.Sequential(body, nn.Softmax(1))).double().train()
+    before = copy.deepcopy(module.state_dict())
+    manifest = export_module(
+        module, tmp_path, name="own", preprocess=SHADE_RECIPE, labels=[*"abcd"]
+    )
+    assert manifest.labels == [*"abcd"]
+    assert all(layer.training for layer in module.modules())
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+    logits = Bundle.open(tmp_path).session("fp32", 1).run(np.full((1, 16, 16, 3), 255, np.uint8))
+    expected = body.eval()(torch.ones(1, 3, 16, 16).double()).detach()
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
+
+
+class Branching(nn.Module):
+    def forward(self, logits):
+        return logits if logits.sum() > 0 else -logits
+
+
+@pytest.mark.parametrize(
+    ("last", "labels", "message"),
+    [
+        (nn.Identity(), ["a", "b"], "2 labels.*64 classes"),
+        (nn.LSTM(64, 2), None, "returns a tuple"),
+        (nn.Linear(64, 1), None, "two or more classes"),
+        (Branching(), None, "PyTorch can't export"),
+    ],
+)
+def test_modules_that_cannot_be_served(tmp_path, last, labels, message):
+    module = shade_network().append(last)
+    with pytest.raises(ModelError, match=message):
+        export_module(module, tmp_path / "out", name="own", preprocess="unit", labels=labels)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_factory_in_the_working_folder_or_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets/tiny.py").write_text("import torch\nbuild = lambda: torch.nn.Conv2d(3, 2, 4)")
+    torch.save({"model": (reference := nn.Conv2d(3, 2, 4)).state_dict()}, weights := tmp_path / "w")
+    for factory in ("nets.tiny:build", "nets/tiny.py:build"):
+        module = loaded(factory, "--preprocess unit --size 4", weights=weights).network.module
+        torch.testing.assert_close(module.state_dict(), reference.state_dict())
+    for factory, message in (("nets.tiny:gone", "AttributeError"), ("os:getcwd", "not a str")):
+        with pytest.raises(ModelError, match=message):
+            loaded(factory, "--preprocess unit")
+
+
+def test_own_weights_for_a_timm_architecture_inherit_nothing(tmp_path):
+    reference = timm.create_model("test_efficientnet", num_classes=1000)
+    torch.save({"state_dict": reference.state_dict()}, weights := tmp_path / "own.pt")
+    with pytest.raises(ModelError, match=r"not known.*timm's own weights take --size 160"):
+        loaded("timm:test_efficientnet", weights=weights)
+    classifier = loaded("timm:test_efficientnet", "--preprocess signed", weights=weights)
+    assert classifier.labels[281] == "281"
+    torch.testing.assert_close(classifier.network.module.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("timm:nope", "timm can't make"), ("own.pt", "as --weights"), ("gone.onnx", "no file")],
+)
+def test_unknown_models(model, message):
+    with pytest.raises(ModelError, match=message):
+        loaded(model)
