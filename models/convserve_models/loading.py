@@ -1,7 +1,9 @@
 """Finding a network's tensors in a checkpoint, and loading all of them or none."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,12 @@ _TRAINING_ONLY = re.compile(r"loss|criterion|metric|n_averaged|epoch|step|best",
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa)|averag", re.IGNORECASE)
 
 
+class _Entry(NamedTuple):
+    place: str  # Of its table in the file.
+    path: str  # That place, followed by its name in the table.
+    tensor: Tensor
+
+
 def find_state(
     checkpoint: Checkpoint,
     network: nn.Module,
@@ -30,57 +38,51 @@ def find_state(
 
     Any others in the same table come along, to be refused as unexpected: they may be a new head.
     """
-    wanted = {_bare(key) for key in network.state_dict()}
-    chosen_key = _bare(f"{checkpoint.key.rstrip('.')}.") if checkpoint.key else ""
-    tables = [
-        {_bare(place + key): tensor for key, tensor in table.items()}
+    entries = [
+        _Entry(_bare(place), _bare(place + key), tensor)
         for place, table in checkpoint.tables.items()
+        for key, tensor in table.items()
     ]
-    tensors = {key: tensor for table in tables for key, tensor in table.items()}
-    prefixes = {key[: dot.end()] for key in tensors for dot in re.finditer(r"^|\.", key)}
-
-    def under(prefix: str) -> list[tuple[str, tuple[str, Tensor]]]:
-        keys = (key for key in tensors if key.startswith(prefix))
-        return [(key, translate(key.removeprefix(prefix), tensors[key])) for key in keys]
-
-    found = {
-        prefix: {key: entry for key, entry in under(prefix) if entry[0] in wanted}
-        for prefix in sorted(prefixes, key=lambda prefix: (len(prefix), prefix))
-        if prefix.startswith(chosen_key)
-    }
-    if not found:
-        places = _some([key.rstrip(".") for key in sorted(prefixes) if key.count(".") == 1])
+    within = _bare(f"{checkpoint.key.rstrip('.')}.") if checkpoint.key else ""
+    if not any(entry.path.startswith(within) for entry in entries):
+        places = _some(sorted({entry.path.partition(".")[0] for entry in entries}))
         raise ModelError(f"The weights have no {checkpoint.key!r}. They have {places}.")
-    most = max(map(len, found.values()))
-    fitting = [prefix for prefix in found if len(found[prefix]) == most] if most else [chosen_key]
+    entries = [entry for entry in entries if entry.path.startswith(within)]
+
+    wanted = {_bare(key) for key in network.state_dict()}
+    matches = defaultdict[str, dict[str, tuple[str, Tensor]]](dict)  # By prefix, then by path.
+    for _, path, tensor in entries:
+        for dot in re.finditer(r"^|\.", path):
+            key, value = translate(path[dot.end() :], tensor)
+            if key in wanted:
+                matches[path[: dot.end()]][path] = key, value
+    if not matches:
+        return {entry.path: entry.tensor for entry in entries}
+    most = max(map(len, matches.values()))
+    fitting = sorted(prefix for prefix in matches if len(matches[prefix]) == most)
     prefix = _choose(fitting, title, progress) if 2 * most > len(wanted) else fitting[0]
 
-    taken = {key for other in fitting for key in found[other]}
-    strays = {
-        key: tensor
-        for table in tables
-        if not most or not found[prefix].keys().isdisjoint(table)
-        for key, tensor in table.items()
-        if key.startswith(chosen_key) and key not in taken and not _TRAINING_ONLY.search(key)
-    }
-    return strays | dict(found[prefix].values())
+    state = dict(matches[prefix].values())
+    places_used = {entry.place for entry in entries if entry.path in matches[prefix]}
+    accounted_for = {path for other in fitting for path in matches[other]}
+    for place, path, tensor in entries:
+        if place in places_used and path not in accounted_for:
+            inside = path.startswith(prefix)
+            name = path.removeprefix(prefix if inside else place)
+            if not _TRAINING_ONLY.search(name):
+                state[name if inside else f"{path} (beside {prefix.rstrip('.')})"] = tensor
+    return state
 
 
 def _choose(prefixes: list[str], title: str, progress: Progress) -> str:
     """Trained weights go before their moving average. Any other choice is the user's."""
     if len(prefixes) == 1:
         return prefixes[0]
-    options = " or ".join(prefix.rstrip(".") for prefix in prefixes if prefix)
+    remedy = "--weights-key " + " or ".join(prefix.rstrip(".") for prefix in prefixes if prefix)
     trained = [prefix for prefix in prefixes if not _AVERAGED.search(prefix)]
     if len(trained) != 1:
-        raise ModelError(
-            f"The file holds several sets of weights for {title}. Choose one with --weights-key "
-            f"{options}."
-        )
-    progress.say(
-        f"Taking the weights under {trained[0].rstrip('.')!r}, not their moving average. To "
-        f"choose, use --weights-key {options}."
-    )
+        raise ModelError(f"The file holds several sets of weights for {title}. Add {remedy}.")
+    progress.say(f"Taking the trained weights, not their moving average. To choose, add {remedy}.")
     return trained[0]
 
 

@@ -99,6 +99,8 @@ def test_a_moving_average_is_taken_only_when_asked_for(load, content, key):
         ({"model": dict(list(STATE.items())[1:])}, "", "missing: features.0.weight"),
         (STATE | {"features.0.bias": torch.ones(7)}, "", r"features.0.bias \(\[7\] for \[6\]\)"),
         ({"model": {"other.weight": torch.ones(2)}}, "", "unexpected: model.other.weight"),
+        (under("body.") | {"features.0.bias": torch.ones(6)}, "", r"0.bias \(beside body\)"),
+        ({"best": STATE | {"features.9.bias": torch.ones(2)}}, "", "unexpected: features.9.bias"),
         (LeNet5(), "", "whole saved network.*state_dict"),
         ([1, 2], "", "no named tensors"),
     ],

@@ -52,10 +52,10 @@ def export_module(
     from convserve_models.export.sources.own_code import module_classifier
 
     title = type(module).__name__
-    if isinstance(preprocess, str):
-        preprocess = PreprocessingOptions(preset=preprocess).resolve(None, title)
+    preset, known = (preprocess, None) if isinstance(preprocess, str) else (None, preprocess)
+    recipe = PreprocessingOptions(preset=preset).resolve(known, title)
     export_bundle(
-        module_classifier(copy.deepcopy(module), preprocess, Request(labels=labels), title),
+        module_classifier(copy.deepcopy(module), recipe, Request(labels=labels), title),
         Path(out),
         PrintedProgress(),
         name=name,
