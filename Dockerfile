@@ -17,7 +17,8 @@ RUN /pip/bin/pip wheel --no-deps --wheel-dir /wheel /source
 
 # The pins go in before the wheel, so that a change of code reuses their layer.
 FROM builder AS cpu-environment
-RUN $PIP install --requirement /pins/cpu.txt
+RUN $PIP install --requirement /pins/cpu.txt \
+    && find /opt/convserve -type d -name tests -prune -exec rm -r {} +
 COPY --from=wheel /wheel /wheel
 RUN $PIP install --no-index "$(echo /wheel/*.whl)[cpu]"
 

@@ -5,9 +5,14 @@ BIN := .venv/bin
 # the oldest release that convserve supports, in an environment of its own.
 OLDEST := grpcio-tools==1.68.1 grpcio==1.68.1 protobuf==5.28.1
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
-	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) convserve_proto/v1/classifier.proto
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) convserve_proto/v1/classifier.proto && \
+	.venv-proto/bin/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) convserve_proto/v1/oip.proto
+# torch picks the GPU libraries of its own build, so the exporter's are not pinned.
+pin = $(BIN)/uv pip compile --no-header --no-annotate --python-version 3.11 \
+	--python-platform x86_64-manylinux_2_28 --constraints .venv/torch.txt pyproject.toml
 
-.PHONY: demo test lint benchmark accuracy proto check-proto int8-recipes
+.PHONY: demo test lint benchmark interfaces soak accuracy proto check-proto int8-recipes pins
 
 demo: .venv/installed-cpu,export
 	$(BIN)/python examples/demo.py
@@ -24,6 +29,9 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-benchmark .venv-peers/installed
 	$(BIN)/python benchmarks/compare.py "$(DATA)" $(OPTIONS)
 
+interfaces soak: .venv/installed-dev
+	$(BIN)/python benchmarks/$@.py "$(DATA)" $(OPTIONS)
+
 accuracy: .venv/installed-dev
 	$(BIN)/python benchmarks/accuracy.py "$(DATA)" $(OPTIONS)
 
@@ -34,11 +42,18 @@ check-proto: .venv-proto/installed
 	rm -rf .venv-proto/fresh && mkdir .venv-proto/fresh
 	$(call protoc,.venv-proto/fresh)
 	diff -r -x __init__.py -x __pycache__ -x '*.proto' .venv-proto/fresh/convserve_proto/v1 proto/convserve_proto/v1
-	PYTHONPATH=client:proto .venv-proto/bin/python -c 'import convserve; convserve.Client().close()'
+	PYTHONPATH=client:proto .venv-proto/bin/python -c 'import convserve, convserve_proto.v1.oip_pb2; convserve.Client().close()'
 
 int8-recipes: .venv/installed-dev
 	$(BIN)/python -m convserve_models.export.zoo_recipes "$(DATA)/photos" \
 		resnet18 resnet50 vgg16 mobilenet_v2 efficientnet_b0
+
+pins: .venv/installed-dev
+	$(BIN)/pip install --quiet uv
+	$(BIN)/pip freeze | grep -E '^torch(vision)?==' > .venv/torch.txt
+	$(pin) --extra cpu > deploy/pins/cpu.txt
+	$(pin) --extra cuda > deploy/pins/cuda.txt
+	$(pin) --extra cpu --extra timm | grep -vE '^(nvidia-|cuda-|triton=)' > deploy/pins/export.txt
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convserve needs Python 3.11 or later: make PYTHON=python3.11")'

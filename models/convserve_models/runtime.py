@@ -47,8 +47,8 @@ def load_graph(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # This copies the weights. Left to itself onnxruntime maps the file, so that overwriting a
     # bundle would change or crash a running server.
-    if size := len(data := np.fromfile(weights, np.uint8)):
-        options.add_external_initializers_from_files_in_memory([weights.name], [data], [size])
+    data = np.fromfile(weights, np.uint8)
+    options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
     name, _ = provider
     if name != _CPU:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # Node by node.

@@ -224,3 +224,14 @@ def test_raw_pixels_get_their_files_answers(server, images):
     bench = Bench(server.target, "shades", images=images, pixels=16, duration=0.3, warmup=0)
     report = bench.run(ClosedLoop(2))
     assert (report.errors, report.top1) == (0, 0.8)
+
+
+@pytest.mark.parametrize(
+    ("names", "top1"), [(("shade 1", "shade 9"), 0.5), (("may", "june"), None)]
+)
+def test_subfolders_are_labels_if_they_are_named_after_classes(server, tmp_path, names, top1):
+    for name in names:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "image.png").write_bytes(shade(1))
+    bench = Bench(server.target, "shades", images=tmp_path, duration=0.1, warmup=0)
+    assert bench.run(ClosedLoop(1)).top1 == top1

@@ -18,10 +18,9 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation
 
 from convserve.cli import main
-from convserve_models.bundle import sha256_of
 from convserve_models.cost.inspection import inspect_model
 from convserve_models.cost.layers import LAYERS_FILE
-from convserve_models.cost.network import count_network, write_layers
+from convserve_models.cost.network import count_network
 from networks import SHADE_RECIPE, export_network
 from support import ROOT, assert_refused
 
@@ -55,10 +54,6 @@ def network():
 @pytest.fixture(scope="module")
 def bundle(network, tmp_path_factory):
     export_network(network, folder := tmp_path_factory.mktemp("inspect") / "bundle", classes=5)
-    write_layers(network, SHADE_RECIPE.shape, folder)
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["sha256"][LAYERS_FILE] = sha256_of(folder / LAYERS_FILE)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
 
 

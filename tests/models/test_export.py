@@ -152,3 +152,10 @@ def test_fp16_shares_the_weights_and_is_left_out_where_it_would_overflow(bundle,
     export_network(network, tmp_path / "large", progress=progress)
     assert "No fp16 variant: activations reach" in progress.text
     assert list(Bundle.open(tmp_path / "large").manifest.variants) == ["fp32"]
+
+
+def test_a_network_with_no_weights_to_store(tmp_path):
+    means = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    export_network(means, tmp_path, classes=3)
+    green = np.full((1, 16, 16, 3), (0, 255, 0), np.uint8)
+    assert Bundle.open(tmp_path).session("fp32", 1).run(green)[0] == pytest.approx([0, 1, 0])

@@ -1,10 +1,12 @@
 """TLS, clients' certificates and API keys, on every way in."""
 
 import json
+import shutil
 import socket
 import ssl
 
 import grpc
+import onnx
 import pytest
 import tritonclient.grpc
 import trustme
@@ -12,6 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from convserve import AuthenticationError, Client, Tls, UnavailableError
+from convserve_models.errors import ModelError
+from convserve_models.runtime import Session
 from convserve_proto.credentials import CredentialsError, read_keys
 from support import SERVER_ENV, assert_refused, convserve, serving, shade, top1
 
@@ -169,3 +173,21 @@ def test_names_lead_nowhere(server, shades_bundle):
         for path in (f"/v1/models/{name}/classify", f"/v2/models/{name}/infer"):
             status, reply = server.http(path, shade(1))
             assert (status, "There is no model" in reply["error"]) == (404, True)
+
+
+@pytest.mark.parametrize("location", ["../outside", "outside", "{folder}/outside"])
+@pytest.mark.parametrize("emptied", [False, True])
+def test_a_graph_reads_no_file_but_its_weights(
+    shades_bundle, tmp_path, monkeypatch, location, emptied
+):
+    bundle = shutil.copytree(shades_bundle, tmp_path / "bundle")
+    shutil.copy(weights := bundle / "model.weights", tmp_path / "outside")
+    monkeypatch.chdir(bundle if ".." in location else tmp_path)
+    graph = onnx.load(bundle / "model.onnx", load_external_data=False)
+    for entry in (e for tensor in graph.graph.initializer for e in tensor.external_data):
+        if entry.key == "location":
+            entry.value = location.format(folder=tmp_path)
+    if emptied:
+        weights.write_bytes(b"")
+    with pytest.raises(ModelError):
+        Session(graph.SerializeToString(), weights, threads=1)

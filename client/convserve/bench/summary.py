@@ -23,6 +23,8 @@ def summarise(
         if (label := samples[number].label) is not None
         and (reply.label or label.isdigit())  # Some protocols give only the class's number.
     ]
+    if samples[0].by_folder and not any(marks):
+        marks = []
     arrived = sum(part.answers for part in tally.slices.values())
     return Report(
         load=str(load),

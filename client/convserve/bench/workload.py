@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from convserve.errors import ConvserveError, InvalidImageError
 from convserve.images import read_file
-from convserve_proto.datasets import labelled_images
+from convserve_proto.datasets import LABELS_FILE, labelled_images, read_class_names
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -22,17 +22,19 @@ class Sample(NamedTuple):
     name: str
     data: bytes
     label: str | None
+    by_folder: bool = False  # The label is its subfolder's name, which may be no class at all.
 
 
 def load_samples(folder: Path | None, pixels: int | None = None) -> list[Sample]:
     """In a seeded random order, so that a short run, or part of a large folder, is a fair mix."""
-    files = labelled_images(folder) if folder else [(_BUILT_IN, None)]
+    files = labelled_images(folder, read_class_names(folder)) if folder else [(_BUILT_IN, None)]
+    by_folder = folder is not None and not (folder / LABELS_FILE).exists()
     random.Random(0).shuffle(files)
     samples, size = [], 0
     for path, label in files[:_MAX_IMAGES]:
         data = read_file(path)
         data = _fitted(data, pixels, pixels).tobytes() if pixels else data
-        samples.append(Sample(str(path) if folder else path.name, data, label))
+        samples.append(Sample(str(path) if folder else path.name, data, label, by_folder))
         if (size := size + len(data)) > _MAX_BYTES:
             break
     return samples

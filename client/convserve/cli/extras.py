@@ -6,7 +6,7 @@ import click
 
 _EXPORT = ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub")
 _MODULES = {
-    "cpu": ("onnxruntime", "simplejpeg", "cykooz_resizer", "msgspec", "grpc_health"),
+    "cpu": ("onnxruntime", "simplejpeg", "pillow_heif", "msgspec", "grpc_health", "aiohttp"),
     "export": _EXPORT,
     "onnx": ("onnx",),
     "timm": (*_EXPORT, "timm"),

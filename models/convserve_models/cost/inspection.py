@@ -74,9 +74,9 @@ def _inspect_zoo(model: ZooModel, size: Size | None, timed: bool) -> Report:
     if not timed:
         return _report(model.name, account, "definition", {}, [])
 
-    from convserve_models.export.graph import to_onnx
+    from convserve_models.export.pytorch import TorchNetwork
 
-    graph = to_onnx(build_network(model, classes).eval(), recipe)
+    graph = TorchNetwork(build_network(model, classes)).to_onnx(recipe)
     timing = _time(_count(Path(model.name), size, graph), account)
     note = "Timed with random weights. For int8 as well, export a bundle and inspect that."
     return _report(model.name, account, "definition", {"fp32": timing}, [note])

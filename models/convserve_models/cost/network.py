@@ -33,17 +33,16 @@ _UNCOUNTED = {"lstm", "gru", "rnn_tanh", "rnn_relu", "bilinear"}
 _WHOLE = {*_PRODUCTS, *_NORMS, *_POOLS, *_ADAPTIVE_POOLS, *_UNCOUNTED}
 
 
-def write_layers(network: nn.Module, input_shape: Shape, folder: Path) -> bool:
+def write_layers(network: nn.Module, input_shape: Shape, folder: Path) -> None:
     """Records the network as defined, which its ONNX graph no longer shows.
 
-    Returns whether it could. A bundle without the file is whole, and is counted from its graph.
+    Where it can't, the bundle is whole all the same, and is counted from its graph.
     """
     try:
         account = count_network(network, input_shape)
     except Exception:  # The network is anyone's code.
-        return False
+        return
     (folder / LAYERS_FILE).write_bytes(msgspec.json.encode(account))
-    return True
 
 
 def count_network(network: nn.Module, input_shape: Shape) -> Account:

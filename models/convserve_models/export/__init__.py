@@ -107,6 +107,7 @@ def export_bundle(
             recipe = add_from_recipe(draft, model, classifier.int8_recipe_file, progress)
         if recipe:
             keep_if_faster(draft, min_speedup, progress)
+        classifier.network.record_layers(preprocessing, folder)
         draft.finish(name)
     progress.say(f"Wrote {out} ({', '.join(draft.variants)}).")
     return recipe

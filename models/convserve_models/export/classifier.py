@@ -33,6 +33,9 @@ class Network(Protocol):
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
         """For any batch size, with one output, and one input named "input"."""
 
+    def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
+        """Writes what `inspect` could not learn from the graph, where that is known."""
+
 
 @dataclass(frozen=True)
 class Classifier:

@@ -6,11 +6,13 @@ import logging
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 import torch
 
 from convserve_models.causes import summary
+from convserve_models.cost.network import write_layers
 from convserve_models.errors import ModelError
 from convserve_models.export.classifier import Floats
 from convserve_models.export.plain import OPSET
@@ -47,6 +49,9 @@ class TorchNetwork:
                 "only the tensor of class scores."
             )
         return answer.numpy()
+
+    def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
+        write_layers(self.module, recipe.shape, folder)
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
         example = torch.zeros(2, recipe.channels, recipe.height, recipe.width)  # 1 would be frozen.

@@ -83,6 +83,9 @@ class OnnxNetwork:
         scores: Floats = self._session.run([self._output], {self._input.name: fed})[0]
         return scores[:1] if self._batch > 1 else scores
 
+    def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
+        """The graph is all that there is."""
+
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
         model = self._load()
         graph = model.graph
