@@ -77,6 +77,7 @@ class ClassifierServicer(object):
         """ClassifyBatch for bulk work: one response for each request, in the order sent. Send ahead
         without waiting, and read while you send. A busy server stops reading the stream for a while
         and never answers RESOURCE_EXHAUSTED. Half-close to end the call after the last response.
+        A server that is stopping ends it with UNAVAILABLE: send the unanswered requests again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
