@@ -9,6 +9,7 @@ import contextlib
 import io
 import itertools
 import math
+import os
 import random
 import re
 import shutil
@@ -65,10 +66,41 @@ def outcome_of(client: Client, image: bytes) -> Result | ConvserveError:
         return error
 
 
+@contextlib.contextmanager
+def on_cores(cores: list[int]) -> Iterator[None]:
+    """For this thread, and for the threads and processes that it starts."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def overload(data: Path, work: Path) -> Findings:
-    with servers.convserve("resnet50", "fast") as server:
+    """The callers have a core of their own, as they would have machines."""
+    *servers_cores, last = sorted(os.sched_getaffinity(0))
+    return _overload(data, servers_cores, [last])
+
+
+def overload_on_shared_cores(data: Path, work: Path) -> Findings:
+    """Sending five times as much then takes the server's time too."""
+    cores = sorted(os.sched_getaffinity(0))
+    return _overload(data, cores, cores)
+
+
+def _overload(data: Path, servers_cores: list[int], callers_cores: list[int]) -> Findings:
+    with (
+        on_cores(servers_cores),
+        servers.convserve("resnet50", "fast") as server,
+        on_cores(callers_cores),
+    ):
         photos = {"images": data / "photos", "warmup": 3}
-        peak = Bench(server.target, duration=20, **photos).run(ClosedLoop(8)).images_per_s
+        peak = (
+            Bench(server.target, duration=20, **photos)
+            .run(ClosedLoop(4 * len(servers_cores)))
+            .images_per_s
+        )
         (channel,) = Route(server.target).channels(grpc)
         check = health_pb2_grpc.HealthStub(channel).Check
 
@@ -221,7 +253,8 @@ def flood(data: Path, work: Path) -> Findings:
 
 
 def main() -> None:
-    trials = {trial.__name__: trial for trial in (overload, swaps, sigterms, mixed, flood)}
+    every = overload, overload_on_shared_cores, swaps, sigterms, mixed, flood
+    trials = {trial.__name__: trial for trial in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
     parser.add_argument("--only", nargs="+", choices=trials, default=trials)

@@ -113,7 +113,7 @@ class AsyncClient:
 
     async def _call(self, method: str, request: object, attempts: Attempts) -> Any:
         while True:
-            with attempts.next() as (replica, seconds):
+            with attempts as (replica, seconds):
                 return await self._stubs.start(replica, method, request, seconds)
             await asyncio.sleep(attempts.pause)
 

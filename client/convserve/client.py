@@ -117,7 +117,7 @@ class Client:
 
     def _call(self, method: str, request: object, attempts: Attempts) -> Any:
         while True:
-            with attempts.next() as (replica, seconds):
+            with attempts as (replica, seconds):
                 return self._stubs.start(replica, method, request, seconds)
             time.sleep(attempts.pause)
 

@@ -11,6 +11,8 @@ import random
 import time
 from collections.abc import Iterator
 
+import grpc
+
 from convserve import wire
 from convserve.errors import (
     ConvserveError,
@@ -67,20 +69,23 @@ class Attempts:
         self._ceiling = min(_FIRST_PAUSE, longest_pause)
         self.pause = 0.0  # To be taken before the next try.
 
-    @contextlib.contextmanager
-    def next(self) -> Iterator[tuple[int, float | None]]:
-        """Yields a replica's number and the time left. It swallows a failure that may pass."""
-        replica = self._replicas.pick()
-        try:
-            with wire.own_errors(self._replicas.route.addresses[replica]):
-                yield replica, self._deadline and self._deadline - time.monotonic()
-        except ConvserveError as error:
-            self.failed(replica, error)
+    def __enter__(self) -> tuple[int, float | None]:
+        """Begins a try, and gives a replica's number and the time left."""
+        self._replica = self._replicas.pick()
+        return self._replica, self._deadline and self._deadline - time.monotonic()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        """Swallows a failure that may pass."""
+        if not isinstance(error, grpc.RpcError):
+            return False
+        address = self._replicas.route.addresses[self._replica]
+        self.failed(self._replica, wire.call_error(address, error.code(), error.details() or ""))
+        return True
 
     def failed(self, replica: int, error: ConvserveError) -> None:
         """Raises the error, unless there is to be another try."""
         if not isinstance(error, OverloadedError | UnavailableError):
-            raise error
+            raise error from None
         self._replicas.shun(replica)
         others = len(self._replicas.route.addresses) > 1 and self._replicas.untroubled()
         self.pause = 0 if others else random.uniform(self._ceiling / 2, self._ceiling)
@@ -88,7 +93,7 @@ class Attempts:
         self._retries -= 1
         soonest = time.monotonic() + self.pause + _LEAST_TRY_SECONDS
         if self._retries < 0 or (self._deadline and soonest > self._deadline):
-            raise error
+            raise error from None
 
 
 @contextlib.contextmanager

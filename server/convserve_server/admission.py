@@ -17,12 +17,15 @@ class Admission:
         self.admitted = 0  # Images, since the start.
         self._waiting: deque[tuple[int, int, asyncio.Future[None]]] = deque()
 
-    def take(self, images: int, size: int) -> None:
+    def check(self, images: int, size: int) -> None:
         if not self._fits(images, size):
             raise QueueFullError(
                 f"The server is busy: {self.images} images ({self.bytes / 2**20:.0f} MiB) are "
                 "queued. Try again shortly, or send bulk work as a stream."
             )
+
+    def take(self, images: int, size: int) -> None:
+        self.check(images, size)
         self.admitted += images
         self.images += images
         self.bytes += size

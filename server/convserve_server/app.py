@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 
@@ -46,6 +47,7 @@ class _App:
         self._http = HttpServer(self._service, security, settings, self._cores)
 
     async def run(self) -> None:
+        gc.freeze()  # The collector need not go through the libraries again and again.
         await self._grpc.start()
         await self._http.start()
         serving = asyncio.create_task(self._load_and_serve())

@@ -1,7 +1,7 @@
 """Prometheus metrics. Every label's value comes from the server, so callers can't add series."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
@@ -39,15 +39,8 @@ REJECTED_BUNDLES = Gauge(
     "convserve_rejected_bundles", "Versions in the watched folders that could not be loaded."
 )
 
-_Metric = TypeVar("_Metric", Counter, Histogram)
-
 
 @functools.cache
-def _series(metric: Any, *labels: str) -> Any:
-    return metric.labels(*labels)
-
-
-def series(metric: _Metric, *labels: str) -> _Metric:
+def series(metric: Counter | Histogram, *labels: str) -> Any:
     """`metric.labels`, without its checks and its lock on every call."""
-    found: _Metric = _series(metric, *labels)
-    return found
+    return metric.labels(*labels)

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -85,9 +84,10 @@ class Model:
                 self.engine.check()
             except Exception as error:
                 self.failure = f"{self.name} no longer works on {self.engine.device}: {error}"
-        statuses = Counter("OK" if isinstance(o, Answer) else o.status for o in outcomes)
-        for status, count in statuses.items():
-            metrics.series(metrics.IMAGES, self.name, status).inc(count)
+        failed = [outcome.status for outcome in outcomes if not isinstance(outcome, Answer)]
+        metrics.series(metrics.IMAGES, self.name, "OK").inc(len(outcomes) - len(failed))
+        for status in failed:
+            metrics.series(metrics.IMAGES, self.name, status).inc()
         return outcomes
 
     def _classify(self, jobs: Sequence[Job], alone: bool) -> list[Outcome]:

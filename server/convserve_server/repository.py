@@ -13,11 +13,12 @@ class Repository:
         self.models = sorted(models, key=lambda model: (model.name, model.version))
         self._by_key = {(model.name, model.version): model for model in self.models}
         self._latest = {model.name: model for model in self.models}
+        self.only = self.models[-1] if len(self._latest) == 1 else None  # In its highest version.
 
     def find(self, name: str, version: int) -> Model:
         """An empty name means the only model, and version 0 its highest version."""
-        if not name and len(self._latest) == 1:
-            name = self.models[0].name
+        if not name and self.only:
+            name = self.only.name
         if name not in self._latest:
             cause = f"There is no model {name[:100]!r}" if name else "No model was named"
             cure = f"Name one of: {', '.join(self._latest)}" if self.models else "None is loaded"

@@ -75,6 +75,7 @@ class Service:
             engine = model.engine
             lanes = [Lane(self._run, engine.max_batch, engine.max_workers) for _ in range(2)]
             self._lanes.setdefault(model, lanes)
+            metrics.series(metrics.IMAGES, model.name, "INTERNAL")  # So that the first is a rise.
             labels = model.name, model.version, engine.precision, engine.device
             metrics.MODEL_INFO.labels(*labels).set(1)
 
@@ -113,6 +114,14 @@ class Service:
         entries = [_Entry(job, request, position) for position, job in enumerate(jobs)]
         self._batcher.submit(lane, entries)
         return request.reply
+
+    def refuse_unread(self, call: Call) -> None:
+        """Spares receiving a request that would be refused. That takes knowing its model."""
+        if self._repository and (model := self._repository.only):
+            call.model = model.name
+            self._refuse_if_late(call, self._lanes[model][0])
+            self._admission.check(1, 0)
+            call.model = ""
 
     def _refuse_if_late(self, call: Call, lane: Lane[_Entry]) -> None:
         if (

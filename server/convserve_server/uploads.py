@@ -1,11 +1,30 @@
 """The bound on requests being received. gRPC tells a message's size only once it holds it all."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
+import math
+import time
+from collections.abc import Callable
+from typing import Self
 
 LARGE_BYTES = 2**20  # A request known to be smaller needs no turn.
 _LEASE_SECONDS = 3
+
+
+class Turn:
+    """A context manager, which ends the turn."""
+
+    def __init__(self, end: Callable[["Turn"], None]) -> None:
+        self._end, self.began = end, time.monotonic()
+
+    def keep(self) -> None:
+        """From now on it does not lapse."""
+        self.began = math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end(self)
 
 
 class Uploads:
@@ -16,44 +35,39 @@ class Uploads:
     """
 
     def __init__(self, cores: int, lease: float = _LEASE_SECONDS) -> None:
-        self._free, self._lease = max(16, 8 * cores), lease
-        self._waiting: dict[asyncio.Future[None], None] = {}
+        self._limit, self._lease = max(16, 8 * cores), lease
+        self._turns: set[Turn] = set()
+        self._waiting: list[asyncio.Future[Turn]] = []
+        self._timer: asyncio.TimerHandle | None = None
 
-    @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[asyncio.TimerHandle]:
-        """Cancel the yielded timer to keep the turn for as long as the block takes."""
-        loop, held = asyncio.get_running_loop(), True
-
-        def give_up() -> None:
-            nonlocal held
-            if held:
-                held = False
-                self._pass_on()
-
-        if self._free:
-            self._free -= 1
-        else:
-            await self._wait(loop.create_future())
-        lapse = loop.call_later(self._lease, give_up)
+    async def turn(self) -> Turn:
+        if len(self._turns) < self._limit:
+            return self._begin()
+        self._waiting.append(granted := asyncio.Future[Turn]())
+        if not self._timer:
+            self._end_lapsed()
         try:
-            yield lapse
-        finally:
-            lapse.cancel()
-            give_up()
-
-    async def _wait(self, granted: asyncio.Future[None]) -> None:
-        self._waiting[granted] = None
-        try:
-            await granted
+            return await granted
         except asyncio.CancelledError:
-            self._waiting.pop(granted, None)
             if not granted.cancelled():
-                self._pass_on()
+                self._end(granted.result())
             raise
 
-    def _pass_on(self) -> None:
-        while self._waiting:
-            granted, _ = self._waiting.popitem()
-            if not granted.cancelled():
-                return granted.set_result(None)
-        self._free += 1
+    def _begin(self) -> Turn:
+        self._turns.add(turn := Turn(self._end))
+        return turn
+
+    def _end(self, turn: Turn) -> None:
+        self._turns.discard(turn)
+        while self._waiting and len(self._turns) < self._limit:
+            if not (granted := self._waiting.pop()).cancelled():
+                granted.set_result(self._begin())
+
+    def _end_lapsed(self) -> None:
+        """It repeats only while somebody waits, so the usual request costs no timer."""
+        oldest = time.monotonic() - self._lease
+        for turn in [turn for turn in self._turns if turn.began < oldest]:
+            self._end(turn)
+        self._waiting = [granted for granted in self._waiting if not granted.cancelled()]
+        later = asyncio.get_running_loop().call_later
+        self._timer = later(self._lease / 20, self._end_lapsed) if self._waiting else None

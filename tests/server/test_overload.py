@@ -128,7 +128,7 @@ def test_turns_are_bounded_go_to_the_newest_and_survive_cancellation():
         uploads, inside, leave = Uploads(cores=1, lease=600), [], asyncio.Semaphore(0)
 
         async def upload(number):
-            async with uploads.turn():
+            with await uploads.turn():
                 inside.append(number)
                 await leave.acquire()
 

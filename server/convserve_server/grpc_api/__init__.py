@@ -48,7 +48,7 @@ class GrpcServer:
         self._server = server = grpc.aio.server(
             options=[*_OPTIONS.items()], interceptors=interceptors
         )
-        self._handlers = handlers = Handlers(cores)
+        self._handlers = handlers = Handlers(service, cores)
         server.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(name, methods(service, handlers))

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError, Message
 from convserve_server.call import Call
 from convserve_server.errors import InvalidRequestError, NotReadyError, RequestError
 from convserve_server.model import Outcome
-from convserve_server.service import Reply
-from convserve_server.uploads import LARGE_BYTES, Uploads
+from convserve_server.service import Reply, Service
+from convserve_server.uploads import LARGE_BYTES, Turn, Uploads
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -46,7 +46,8 @@ class Handlers:
     gRPC then leaves it to us when to receive the message.
     """
 
-    def __init__(self, cores: int) -> None:
+    def __init__(self, service: Service, cores: int) -> None:
+        self._service = service
         # Apart, because streams wait for the queue, and must not make calls wait too.
         self._uploads, self._stream_uploads = Uploads(cores), Uploads(cores)
         # How many of a stream's requests may await their response: enough one-image requests to
@@ -69,7 +70,8 @@ class Handlers:
         async def handle(requests: object, context: Context) -> bytes:
             try:
                 with Call(api, context.time_remaining()) as call:
-                    async with self._uploads.turn():
+                    self._service.refuse_unread(call)
+                    with await self._uploads.turn():
                         pending = await start(_parse(kind, await context.read()), call)
                     return await pending.response()
             except RequestError as error:
@@ -84,12 +86,12 @@ class Handlers:
             admitted: asyncio.Queue[tuple[Call, Pending] | None] = asyncio.Queue()
             room = asyncio.Semaphore(self._stream_depth)
 
-            async def admit_next(lease: asyncio.TimerHandle | None) -> int | None:
+            async def admit_next(turn: Turn | None) -> int | None:
                 """The size of the request, or None at the end."""
                 if not isinstance(data := await context.read(), bytes):
                     return None
-                if lease:
-                    lease.cancel()  # Its bytes are here, and count nowhere else until admitted.
+                if turn:
+                    turn.keep()  # Its bytes are here, and count nowhere else until admitted.
                 with contextlib.ExitStack() as unless_admitted:
                     call = unless_admitted.enter_context(Call(api, patient=True))
                     admitted.put_nowait((call, await start(_parse(kind, data), call)))
@@ -103,8 +105,8 @@ class Handlers:
                     if size < LARGE_BYTES:
                         size = await admit_next(None)
                     else:
-                        async with self._stream_uploads.turn() as lease:
-                            size = await admit_next(lease)
+                        with await self._stream_uploads.turn() as turn:
+                            size = await admit_next(turn)
 
             self._readers.add(reader := asyncio.create_task(read_ahead()))
             reader.add_done_callback(lambda _: admitted.put_nowait(None))

@@ -55,7 +55,7 @@ class Bodies:
             size is not None and size < LARGE_BYTES and "Content-Encoding" not in request.headers
         )
         try:
-            async with contextlib.nullcontext() if small else self._uploads.turn():
+            with contextlib.nullcontext() if small else await self._uploads.turn():
                 yield
         except ConnectionError:
             raise asyncio.CancelledError from None
