@@ -255,9 +255,10 @@ def flood(data: Path, work: Path) -> Findings:
 def main() -> None:
     every = overload, overload_on_shared_cores, swaps, sigterms, mixed, flood
     trials = {trial.__name__: trial for trial in every}
+    usual = [name for name, trial in trials.items() if trial is not overload_on_shared_cores]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
-    parser.add_argument("--only", nargs="+", choices=trials, default=trials)
+    parser.add_argument("--only", nargs="+", choices=trials, default=usual)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options, missed = parser.parse_args(), False
     options.work.mkdir(parents=True, exist_ok=True)

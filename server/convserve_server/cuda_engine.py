@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from convserve_models.bundle import Bundle
+from convserve_models.cuda.capture import using_gpu
 from convserve_models.cuda.plan import PADDED_SIZES, padded_size
 from convserve_models.imaging import Pixels
 from convserve_models.runtime import MAX_BATCH, Logits, Session
@@ -44,5 +45,5 @@ class CudaEngine:
 
     def _run(self, pixels: Pixels) -> Logits:
         padded = np.resize(pixels, (padded_size(len(pixels)), *pixels.shape[1:]))
-        with self._gpu:
+        with self._gpu, using_gpu():
             return self._session.run(padded)[: len(pixels)]

@@ -16,6 +16,7 @@ from PIL import Image
 
 from convserve_models.bundle import Bundle
 from convserve_models.cuda import plan
+from convserve_models.cuda.capture import capturing, using_gpu
 from convserve_models.imaging import ImageSource, Pixels, RawImage
 from convserve_models.runtime import MAX_BATCH, Logits
 from convserve_server.decoder_pool import DecoderPool
@@ -46,8 +47,10 @@ class CudaFastEngine:
 
         recipe, classes = bundle.manifest.preprocessing, len(bundle.manifest.labels)
         graph, weights = bundle.graph(precision), bundle.weights(precision)
-        network = CudaNetwork(graph, weights, recipe.shape, classes, gpu, half=precision == "fp16")
-        stages = [Stage(recipe, gpu) for _ in range(_STAGES)]
+        with capturing():
+            half = precision == "fp16"
+            network = CudaNetwork(graph, weights, recipe.shape, classes, gpu, half)
+            stages = [Stage(recipe, gpu) for _ in range(_STAGES)]
         sys.setswitchinterval(_SWITCH_SECONDS)
         return cls(bundle, precision, network, stages, cores, decoders)
 
@@ -138,7 +141,8 @@ class CudaFastEngine:
     def _stage(self) -> Iterator["Stage"]:
         stage = self._stages.get()
         try:
-            stage.begin()
-            yield stage
+            with using_gpu():
+                stage.begin()
+                yield stage
         finally:
             self._stages.put(stage)

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime
 
 from convserve_models.bundle import Bundle
+from convserve_models.cuda.capture import using_gpu
 from convserve_models.runtime import CUDA, Session, cuda_provider
 from convserve_server.cpu_engine import CpuEngine
 from convserve_server.cuda_engine import CudaEngine
@@ -55,7 +56,8 @@ class Engines:
 
     def _plain_cuda(self, bundle: Bundle, precision: str) -> Engine:
         graph, weights = bundle.graph(precision), bundle.weights(precision)
-        session = Session(graph, weights, threads=1, provider=cuda_provider(self._gpu))
+        with using_gpu():
+            session = Session(graph, weights, threads=1, provider=cuda_provider(self._gpu))
         return CudaEngine(bundle, precision, session, self._cores, self._decoders)
 
     def _on_cuda(self, bundle: Bundle) -> Engine:

@@ -112,7 +112,8 @@ class Endpoint:
 
     def unpack(self, tensors: Sequence[InputTensor]) -> list[Input]:
         if len(tensors) != 1:
-            raise self._misfit(f"The request has {len(tensors)} inputs")
+            cure = f"For a tool that sends all it is told of, name the model NAME{_TENSOR_VIEW}"
+            raise self._misfit(f"The request has {len(tensors)} inputs. {cure}")
         name, datatype, shape, data = tensors[0]
         count, *dims = shape[:8] or [-1]
         images = (name, datatype) == ("image", "BYTES") and dims in ([], [1])

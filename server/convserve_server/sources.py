@@ -41,6 +41,8 @@ class Scan:
             )
 
     def add_versions(self, model: Path) -> None:
+        if is_bundle(model):
+            self.problems.append(f"{model} is a bundle with no version. Move it to {model}/1.")
         for path in _subfolders(model):
             if _VERSION.fullmatch(path.name) and re.match(NAME_PATTERN, model.name):
                 self.add(Source(model.name, int(path.name), path, watched=True))

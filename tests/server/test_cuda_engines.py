@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import onnxruntime
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from convserve_models.bundle import Bundle
+from convserve_models.cuda.capture import capturing, using_gpu
 from convserve_models.cuda.plan import PADDED_SIZES
 from convserve_models.imaging import RawImage
 from convserve_server import devices
@@ -97,6 +99,30 @@ def test_the_fast_engine_splits_a_batch_between_gpu_and_cpu(bundle, decoders, pr
     stage.decoded = 0
     assert_rows_and_failures_keep_their_places(engine)
     assert stage.decoded == on_gpu
+
+
+def test_the_plain_engine_takes_tensors(bundle, decoders):
+    tensors = bundle.for_tensors()
+    engine = CudaEngine(tensors, "fp32", Recording(tensors), 2, decoders)
+    reds = [np.full((3, 16, 16), (4 * n + 2) / 255, np.float32) for n in (5, 9, 30)]
+    assert engine.infer(reds, alone=True).logits.argmax(axis=1).tolist() == [5, 9, 30]
+
+
+def test_no_engine_uses_the_gpu_while_another_model_is_captured(bundle, decoders):
+    gpu = Recording(bundle)
+    engines = [
+        CudaEngine(bundle, "fp32", gpu, 2, decoders),
+        CudaFastEngine(bundle, "fp32", gpu, [PillowStage()], 2, decoders),
+    ]
+    with ThreadPoolExecutor() as threads:
+        with capturing():
+            runs = [threads.submit(engine.infer, [shade(3)], True) for engine in engines]
+            assert not wait(runs, timeout=0.2).done
+        assert [run.result(10).logits.argmax() for run in runs] == [3, 3]
+        with using_gpu():
+            capture = threads.submit(capturing()(lambda: None))
+            assert not wait([capture], timeout=0.2).done
+        capture.result(10)
 
 
 @pytest.mark.skipif(has_cuda_provider(), reason="needs the CPU build of onnxruntime")

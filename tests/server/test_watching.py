@@ -81,6 +81,8 @@ def test_a_version_that_is_overwritten_in_place(repository):
         manifest.write_text(text.replace("shade 1", "dark 1"))
         eventually(lambda: client.classify(shade(1)).predictions[0].label == "dark 1")
 
+        shutil.copytree(manifest.parent, repository / "blues")
+        eventually(lambda: "blues is a bundle with no version" in server.log)
         repository.rename(repository.with_name("unmounted"))
         eventually(lambda: "can't be read" in server.log)
         assert top1([client.classify(shade(2))]) == [2]
