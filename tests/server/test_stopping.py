@@ -8,7 +8,9 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from convserve import Client, UnavailableError
 from networks import SHADES
@@ -67,3 +69,26 @@ def test_classify_many_outlives_a_crash_with_no_image_lost_or_repeated(connect, 
     assert [isinstance(o, Exception) or o.predictions[0].index for o in found] == [
         n % SHADES if n % 50 else True for n in range(4000)
     ]
+
+
+def test_a_call_that_is_not_ours_to_answer_does_not_hold_up_the_exit(shades_bundle):
+    with (
+        serving(shades_bundle, "--drain-timeout", 3600) as server,
+        grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        server.process.terminate()
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        assert server.process.wait(60) == 0
+
+
+def test_the_drain_has_an_end(gated, gate):
+    with gated("--drain-timeout", 1) as server, Client(server.target, retries=0) as client:
+        with ThreadPoolExecutor() as thread:
+            call = thread.submit(client.classify, shade(1))
+            eventually(lambda: "running" in server.log)
+            server.process.terminate()
+            assert isinstance(call.exception(), UnavailableError)
+        gate.unlink()
+        assert server.process.wait(60) == 0

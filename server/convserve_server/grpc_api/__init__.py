@@ -38,6 +38,7 @@ _PROBES = (
     f"/{OIP_SERVICE_NAME}/ServerReady",
 )
 _STREAM_DRAIN_SECONDS = 5
+_SETTLE_SECONDS = 0.5
 
 
 class GrpcServer:
@@ -86,7 +87,14 @@ class GrpcServer:
         """A stream may be endless, so it is ended between two requests, in good time."""
         delay = min(_STREAM_DRAIN_SECONDS, seconds / 2)
         asyncio.get_running_loop().call_later(delay, self._handlers.end_streams)
-        await self._server.stop(seconds)
+        stopped = asyncio.create_task(self._server.stop(seconds))
+        # gRPC would also wait for health's watchers, and for the odd call that arrives at the very
+        # moment of stopping, which it neither delivers nor refuses. Those are cancelled.
+        await asyncio.wait([stopped], timeout=_SETTLE_SECONDS)  # Calls on their way arrive.
+        await self._handlers.until_idle()
+        await asyncio.wait([stopped], timeout=_SETTLE_SECONDS)  # The last replies leave.
+        await self._server.stop(0)
+        await stopped
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):

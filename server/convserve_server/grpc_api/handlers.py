@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from weakref import WeakSet
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -54,6 +55,7 @@ class Handlers:
         # keep every core busy, yet so few that one stream does not fill the queue.
         self._stream_depth = max(16, 4 * cores)
         self._readers: set[asyncio.Task[None]] = set()
+        self._calls: WeakSet[Any] = WeakSet()  # gRPC's tasks, which end once the reply is sent.
 
     def query(self, kind: type[Request], answer: Callable[[Request], Message]) -> Handler:
         """A method that only looks something up, and is not counted."""
@@ -68,6 +70,7 @@ class Handlers:
 
     def unary(self, api: str, kind: type[Request], start: Start[Request]) -> Handler:
         async def handle(requests: object, context: Context) -> bytes:
+            self._calls.add(asyncio.current_task())
             try:
                 with Call(api, context.time_remaining()) as call:
                     self._service.refuse_unread(call)
@@ -83,6 +86,7 @@ class Handlers:
         """One response for each request, in order. An error ends the call in its turn."""
 
         async def handle(requests: object, context: Context) -> None:
+            self._calls.add(asyncio.current_task())
             admitted: asyncio.Queue[tuple[Call, Pending] | None] = asyncio.Queue()
             room = asyncio.Semaphore(self._stream_depth)
 
@@ -132,6 +136,10 @@ class Handlers:
                 await asyncio.gather(reader, return_exceptions=True)
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def until_idle(self) -> None:
+        while under_way := [task for task in self._calls if not task.done()]:
+            await asyncio.wait(under_way)
 
     def end_streams(self) -> None:
         """Each answers what it has admitted, and then ends with UNAVAILABLE."""
