@@ -24,6 +24,7 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = ["convserve", "serve", model, "--precision", precision, "--port", str(port)]
+    command += ["--http-port", "0"]
     print("$", *command, flush=True)
     server = subprocess.Popen([sys.executable, "-m", *command])
     try:

@@ -5,7 +5,6 @@ import ctypes
 import gc
 import logging
 import weakref
-from pathlib import Path
 
 from convserve_models.bundle import Bundle, is_bundle
 from convserve_models.errors import ModelError
@@ -50,7 +49,7 @@ class Loader:
             if name not in served:
                 raise ServeError(cause)
         self._report([])
-        return self._repository()
+        return Repository(self._models.values())
 
     def refresh(self) -> Repository | None:
         """None if nothing changed. A change counts once two looks in a row agree on it."""
@@ -71,7 +70,7 @@ class Loader:
         if self._models == before:
             return None
         self._retired += [weakref.ref(m) for m in set(before.values()) - set(self._models.values())]
-        return self._repository()
+        return Repository(self._models.values())
 
     def _load(self, source: Source, stamp: _Stamp) -> None:
         name, version, folder, _ = source
@@ -116,9 +115,6 @@ class Loader:
         self._problems = current
         metrics.REJECTED_BUNDLES.set(len(current))
 
-    def _repository(self) -> Repository:
-        return Repository(self._models.values())
-
     def _free_retired(self) -> None:
         if self._retired:
             gc.collect()
@@ -140,7 +136,7 @@ def _open_model(source: Source, engines: Engines) -> Model:
 
 def _stamp(source: Source) -> _Stamp:
     with contextlib.suppress(OSError):  # A file went away under our eyes.
-        files: list[Path] = list(source.folder.iterdir()) if source.watched else []
+        files = list(source.folder.iterdir()) if source.watched else []
         found = ((file.name, file.stat()) for file in files if file.name[0] != ".")
         return frozenset((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in found)
     return frozenset()

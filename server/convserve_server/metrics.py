@@ -10,8 +10,7 @@ from convserve_models.runtime import MAX_BATCH
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_SECONDS = [*(step * 10.0**power for power in range(-4, 1) for step in (1, 2.5, 5)), 10, 30]
-_SECONDS = [round(bound, 5) for bound in _SECONDS]
+_SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 2) for step in (1, 2.5, 5)]
 
 REQUESTS = Counter(
     "convserve_requests", "Requests, and messages of streams.", ["api", "model", "status"]

@@ -62,8 +62,6 @@ async def http_path(route: Route, path: str) -> AsyncIterator[HttpCall]:
         body: bytes | None, timeout: float, headers: Mapping[str, str]
     ) -> tuple[bytes, bytes] | Failure:
         method, data = ("GET", None) if body is None else ("POST", io.BytesIO(body))
-        if body is not None and len(body) < 2**20:  # Only a large body has to go in pieces.
-            data = body  # type: ignore[assignment]
         try:
             async with (
                 asyncio.timeout(timeout),

@@ -34,11 +34,8 @@ Start = Callable[[Request, Call], Awaitable[Pending]]
 
 
 async def abort(context: Context, error: RequestError) -> NoReturn:
-    code, details = grpc.StatusCode[error.status], str(error)
-    error.__traceback__ = (
-        None  # Its frames hold the request, and the collector may be slow to come.
-    )
-    await context.abort(code, details)
+    error.__traceback__ = None  # Or its frames would hold the request until the next collection.
+    await context.abort(grpc.StatusCode[error.status], str(error))
 
 
 class Handlers:
