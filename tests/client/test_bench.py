@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import json
 import signal
 import subprocess
@@ -194,7 +195,9 @@ def test_a_search_reports_its_rate_or_fails(options):
 
 def test_ctrl_c_prints_the_results_so_far(options):
     command = [*CONVSERVE, *options, "--duration", "60", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    # A shell starts its background jobs with SIGINT ignored, and children inherit that.
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as process:
         tester = psutil.Process(process.pid)
         while sum(tester.cpu_times()[:2]) < 1.5:  # Well past starting up.
             time.sleep(0.05)
