@@ -22,6 +22,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
+import grpc
 import numpy as np
 import pytest
 from PIL import Image
@@ -72,6 +73,9 @@ class Server:
     @property
     def http_target(self):
         return self.url.rpartition("/")[2]
+
+    def channel(self):
+        return grpc.insecure_channel(self.target, [("grpc.enable_http_proxy", 0)])
 
     def http(self, path, body=None, headers=None, tls=None):
         """The status and the body, parsed if it is JSON."""

@@ -87,7 +87,7 @@ class Attempts:
         if not isinstance(error, OverloadedError | UnavailableError):
             raise error from None
         self._replicas.shun(replica)
-        others = len(self._replicas.route.addresses) > 1 and self._replicas.untroubled()
+        others = self._replicas.untroubled()
         self.pause = 0 if others else random.uniform(self._ceiling / 2, self._ceiling)
         self._ceiling = min(2 * self._ceiling, self._longest_pause)
         self._retries -= 1

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve_models.errors import ModelError
+from convserve_models.imaging import normalised
 from convserve_models.manifest import FORMAT_VERSION, Manifest
 from convserve_models.runtime import Logits, Session, logit_distance
 
@@ -77,9 +78,8 @@ class Bundle:
 
     def for_tensors(self) -> Self:
         """The same bundle, entered by its plain graph: normalised floats in place of pixels."""
-        recipe = self.manifest.preprocessing
-        floats = ((self.known_inputs / 255 - recipe.mean) / recipe.std).transpose(0, 3, 1, 2)
-        return replace(self, known_inputs=floats.astype(np.float32), takes_tensors=True)
+        floats = normalised(self.known_inputs, self.manifest.preprocessing)
+        return replace(self, known_inputs=floats, takes_tensors=True)
 
     def graph(self, precision: str) -> bytes:
         variant = self.manifest.variants[precision]

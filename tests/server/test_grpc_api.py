@@ -22,13 +22,9 @@ QUERY = pb.Query(model="shades")
 Status = grpc.StatusCode
 
 
-def connect(server):
-    return grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)])
-
-
 @pytest.fixture
 def channel(server):
-    with connect(server) as opened:
+    with server.channel() as opened:
         yield opened
 
 
@@ -138,7 +134,7 @@ def test_no_answer_goes_to_the_wrong_caller_among_cancelled_and_bad_calls(stub):
 
 def test_a_full_queue_refuses_calls_holds_streams_and_recovers(shades_bundle):
     slow = shade(5, size=(2000, 2000))
-    with serving(shades_bundle, "--max-queue", 2) as server, connect(server) as channel:
+    with serving(shades_bundle, "--max-queue", 2) as server, server.channel() as channel:
         stub = ClassifierStub(channel)
         calls = [stub.Classify.future(one(slow)) for _ in range(40)]
         assert {call.code() for call in calls} == {Status.OK, Status.RESOURCE_EXHAUSTED}

@@ -16,16 +16,12 @@ from convserve_server.uploads import Uploads
 from support import eventually, png_claiming, serving, shade, top1
 
 
-def channel_to(server):
-    return grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)])
-
-
 def request(data):
     return pb.ClassifyRequest(image=pb.Image(encoded=data))
 
 
 def test_abandoned_work_is_skipped_and_health_answers_meanwhile(gated, gate):
-    with gated() as server, channel_to(server) as channel, Client(server.target) as client:
+    with gated() as server, server.channel() as channel, Client(server.target) as client:
         stub = ClassifierStub(channel)
         first = stub.Classify.future(request(shade(1)))
         eventually(lambda: "running" in server.log)
@@ -46,7 +42,7 @@ def test_abandoned_work_is_skipped_and_health_answers_meanwhile(gated, gate):
 
 
 def test_a_call_that_could_not_be_answered_in_time_is_refused_at_once(gated, gate):
-    with gated() as server, channel_to(server) as channel:
+    with gated() as server, server.channel() as channel:
         images = [pb.Image(encoded=shade(1))] * 1000
         bulk = ClassifierStub(channel).ClassifyBatch.future(pb.ClassifyBatchRequest(images=images))
         eventually(lambda: server.metric("convserve_queued_images") == 1000)
@@ -61,7 +57,7 @@ def test_a_call_that_could_not_be_answered_in_time_is_refused_at_once(gated, gat
 
 
 def test_only_what_may_pass_is_retried(gated, gate, connect):
-    with gated("--max-queue", 1) as server, channel_to(server) as channel:
+    with gated("--max-queue", 1) as server, server.channel() as channel:
 
         def count(status):
             return server.metric("convserve_requests_total", status=status)
@@ -86,7 +82,7 @@ def test_only_what_may_pass_is_retried(gated, gate, connect):
 
 def test_a_flood_of_large_files_is_not_all_held_at_once(gated, gate):
     photo = request(shade(5) + bytes(30_000_000)).SerializeToString()
-    with gated() as server, channel_to(server) as channel:
+    with gated() as server, server.channel() as channel:
         classify = channel.unary_unary("/convserve.v1.Classifier/Classify")
         calls = [classify.future(photo) for _ in range(100)]
         eventually(lambda: sum(call.done() for call in calls) == 100 - 2**29 // len(photo))
@@ -115,7 +111,7 @@ def test_images_past_the_limit_are_refused_under_a_cap_on_memory(shades_bundle):
 
 def test_senders_that_stall_do_not_stop_the_others(server, client):
     hold = threading.Event()
-    with channel_to(server) as channel:
+    with server.channel() as channel:
         classify = channel.stream_unary("/convserve.v1.Classifier/Classify")
         stalled = [classify.future(iter(hold.wait, True)) for _ in range(40)]
         assert top1([client.classify(shade(3), "shades")]) == [3]

@@ -5,7 +5,6 @@ import shutil
 import socket
 import ssl
 
-import grpc
 import onnx
 import pytest
 import tritonclient.grpc
@@ -92,7 +91,7 @@ def test_only_probes_and_the_page_need_no_key(keyed):
         assert triton.is_model_ready("shades", headers={"authorization": f"Bearer {KEY}"})
         with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
             triton.get_model_metadata("shades")
-    with grpc.insecure_channel(keyed.target, [("grpc.enable_http_proxy", 0)]) as channel:
+    with keyed.channel() as channel:
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         assert health.status == health.SERVING
 

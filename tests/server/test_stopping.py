@@ -8,7 +8,6 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -74,7 +73,7 @@ def test_classify_many_outlives_a_crash_with_no_image_lost_or_repeated(connect, 
 def test_a_call_that_is_not_ours_to_answer_does_not_hold_up_the_exit(shades_bundle):
     with (
         serving(shades_bundle, "--drain-timeout", 3600) as server,
-        grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
+        server.channel() as channel,
     ):
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING

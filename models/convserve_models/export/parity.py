@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from convserve_models.causes import summary
 from convserve_models.errors import ModelError
 from convserve_models.export.draft import Draft, synthetic_images
+from convserve_models.imaging import normalised
 from convserve_models.quantize.sensitivity import log_softmax
 from convserve_models.runtime import MAX_BATCH, Logits, logit_distance
 
@@ -21,7 +22,7 @@ def check_against_source(draft: Draft, softmax_cut: bool) -> float:
     classifier, variant = draft.classifier, draft.variants["fp32"]
     recipe, source = classifier.preprocessing, classifier.network.reference
     pixels = synthetic_images(_DISTINCT_IMAGES, recipe)
-    floats = ((pixels / 255 - recipe.mean) / recipe.std).transpose(0, 3, 1, 2).astype(np.float32)
+    floats = normalised(pixels, recipe)
     # One at a time, so that an answer which depends on the rest of its batch is caught.
     images = floats[:, ::-1].copy() if classifier.bgr else floats
     reference = np.array([classifier.network.run(image[None]).ravel() for image in images])

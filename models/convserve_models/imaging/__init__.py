@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convserve_models.imaging.budget import PixelBudget
 from convserve_models.imaging.digit import frame_digits, render_page
@@ -10,7 +11,16 @@ from convserve_models.imaging.picture import MAX_PIXELS, ImageSource, Pixels, Ra
 from convserve_models.imaging.view import render, view_of
 from convserve_models.manifest import Preprocessing
 
-__all__ = ["PROCESS_BUDGET", "ImageSource", "Pixels", "RawImage", "assemble", "decode", "prepare"]
+__all__ = [
+    "PROCESS_BUDGET",
+    "ImageSource",
+    "Pixels",
+    "RawImage",
+    "assemble",
+    "decode",
+    "normalised",
+    "prepare",
+]
 
 PROCESS_BUDGET = PixelBudget(MAX_PIXELS)
 
@@ -35,3 +45,8 @@ def prepare(source: ImageSource, recipe: Preprocessing) -> Pixels:
     """Both steps, for one image."""
     pixels: Pixels = assemble([decode(source, recipe)], recipe)[0]
     return pixels
+
+
+def normalised(pixels: Pixels, recipe: Preprocessing) -> NDArray[np.float32]:
+    """A batch as a bundle's plain graph takes it: [images, channels, height, width]."""
+    return ((pixels / 255 - recipe.mean) / recipe.std).transpose(0, 3, 1, 2).astype(np.float32)
