@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 import servers
 from convserve import Client, ImageLike
 from convserve_models.train.mnist import read_mnist
+from convserve_models.weights.published import fetch_published
 from convserve_models.zoo import ZOO
-from convserve_models.zoo.weights import fetch_published
-from convserve_proto.datasets import labelled_images
+from convserve_proto.files.labelled import read_image_set
 
 MODELS = ("resnet18", "resnet50", "vgg16", "mobilenet_v2", "efficientnet_b0")
 
@@ -41,8 +41,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     arguments = parser.parse_args()
     data = arguments.data
-    photos, names = zip(*labelled_images(data / "photos"), strict=True)
-    labels = np.array(names, int)
+    images = read_image_set(data / "photos")
+    photos, labels = images.paths, np.array(images.classes(None))
 
     print(
         "| Model | FP32 same as timm | FP32 right | int8 right | Top-1 kept | int8 same as FP32 |"

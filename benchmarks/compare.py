@@ -16,9 +16,10 @@ import inputs
 import servers
 from convserve import Client
 from convserve.bench import Bench, ClosedLoop, Thresholds
-from convserve.bench.workload import load_samples
+from convserve.bench.workload import built_in_images, load_samples
 from convserve_models.bundle import read_manifest
-from convserve_models.cores import usable_cores
+from convserve_models.inference.cores import usable_cores
+from convserve_proto.files.labelled import read_image_set
 from mosec_endpoint import MosecEndpoint
 from results import Results, plot, tables
 from servers import PeerSettings
@@ -84,7 +85,7 @@ class Comparison:
         name, seconds = f"convserve {precision}", self.options.seconds
         server = stack.enter_context(servers.convserve(self.bundle, CHOICES[precision]))
         client = stack.enter_context(Client(server.target))
-        assert client.classify(load_samples(None)[0].data).precision == precision
+        assert client.classify(load_samples(built_in_images())[0].data).precision == precision
         first_answer = time.perf_counter() - server.started
         bench = self._bench(server.target, seconds)
 
@@ -99,7 +100,9 @@ class Comparison:
         if self.work.model == "lenet5":
             yield "convserve classify_many", functools.partial(self._classify_many, client)
         elif precision == "int8" and self.work.concurrency > 1:
-            run = functools.partial(floor.images_per_s, self.bundle, precision, self.images)
+            run = functools.partial(
+                floor.images_per_s, self.bundle, CHOICES[precision], self.images
+            )
             batch = max(self.work.batches, key=lambda batch: run(batch, TUNING_SECONDS))
             yield "floor int8", functools.partial(run, batch, seconds)
 
@@ -145,7 +148,7 @@ class Comparison:
         return self.work.concurrency * 1000 / sum(report.stages_ms.values())
 
     def _classify_many(self, client: Client) -> float:
-        files = itertools.cycle(sample.data for sample in load_samples(self.images))
+        files = itertools.cycle(sample.data for sample in load_samples(read_image_set(self.images)))
         started = time.perf_counter()
         feed = itertools.takewhile(
             lambda _: time.perf_counter() < started + self.options.seconds, files

@@ -1,4 +1,4 @@
-"""The floor: decoding and onnxruntime alone, in a process for each core, with no server."""
+"""The floor: the bare Predictor, in a process for each core, with no server."""
 
 import itertools
 import multiprocessing
@@ -7,12 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from threading import Barrier
 
-import numpy as np
-
 from convserve.bench.workload import load_samples
 from convserve_models.bundle import Bundle
-from convserve_models.cores import usable_cores
-from convserve_models.imaging import prepare
+from convserve_models.inference.cores import usable_cores
+from convserve_models.inference.devices import Devices
+from convserve_proto.files.labelled import read_image_set
 
 
 def images_per_s(folder: Path, precision: str, images: Path, batch: int, seconds: float) -> float:
@@ -29,12 +28,11 @@ def images_per_s(folder: Path, precision: str, images: Path, batch: int, seconds
 def _loop(
     folder: Path, precision: str, images: Path, batch: int, seconds: float, start: Barrier
 ) -> float:
-    bundle = Bundle.open(folder)
-    session, recipe = bundle.session(precision, threads=1), bundle.manifest.preprocessing
-    files = itertools.cycle(sample.data for sample in load_samples(images))
+    predictor = Devices("cpu", precision, cores=1).open(Bundle.open(folder))
+    files = itertools.cycle(sample.data for sample in load_samples(read_image_set(images)))
 
     def step() -> None:
-        session.run(np.stack([prepare(next(files), recipe) for _ in range(batch)]))
+        predictor.predict([next(files) for _ in range(batch)], [5] * batch)
 
     step()
     start.wait(120)

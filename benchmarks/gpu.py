@@ -12,7 +12,7 @@ from pathlib import Path
 import inputs
 import servers
 from convserve.bench import Bench, ClosedLoop, Report, Thresholds, highest_passing, text
-from convserve_models.cores import usable_cores
+from convserve_models.inference.cores import usable_cores
 from mosec_endpoint import MosecEndpoint
 
 CORES = usable_cores()

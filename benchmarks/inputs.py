@@ -10,17 +10,16 @@ import numpy as np
 from PIL import Image
 
 from convserve_models.bundle import is_bundle
+from convserve_models.progress import PrintedProgress
 from convserve_models.train.mnist import read_mnist
 from convserve_models.zoo import ZOO
-from convserve_proto.datasets import find_images
-from convserve_server.zoo_cache import cache_folder
+from convserve_models.zoo.cache import cached_bundle
+from convserve_proto.files.images import find_images
 
 
 def bundle(model: str) -> Path:
     """What `convserve serve MODEL` serves."""
-    if not is_bundle(folder := cache_folder(ZOO[model])):
-        _export(model, folder)
-    return folder
+    return cached_bundle(ZOO[model], PrintedProgress())
 
 
 def random_bundle(model: str, work: Path, photos: Path | None = None) -> Path:
@@ -28,7 +27,7 @@ def random_bundle(model: str, work: Path, photos: Path | None = None) -> Path:
     if not is_bundle(folder := work / f"random-{model}{'-int8' if photos else ''}"):
         import torch
 
-        from convserve_models.zoo.weights import build_network
+        from convserve_models.zoo.networks import build_network
 
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as scratch:
@@ -64,7 +63,7 @@ def _large_photos(data: Path, folder: Path) -> None:
     for photo in find_images(data / "photos")[::20]:
         large = np.asarray(Image.open(photo).convert("RGB").resize((4000, 3000)))
         grainy = Image.fromarray((large + grain).clip(0, 255).astype(np.uint8))
-        grainy.save(folder / f"{photo.stem}.jpg", quality=90)
+        grainy.save(folder / f"{Path(photo).stem}.jpg", quality=90)
 
 
 def _digits(data: Path, folder: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import servers
 from convserve.bench import Bench, ClosedLoop, Thresholds
-from convserve_models.cores import usable_cores
+from convserve_models.inference.cores import usable_cores
 
 WAYS = {
     "convserve.v1": ("grpc", "resnet50"),

@@ -16,6 +16,9 @@ class MosecEndpoint:
 
     port: int
 
+    async def class_names(self, timeout: float) -> None:
+        return None
+
     def encode(self, images: Sequence[bytes]) -> bytes:
         (image,) = images
         return b"POST /inference HTTP/1.1\r\nHost: peer\r\nContent-Length: %d\r\n\r\n%b" % (

@@ -31,9 +31,9 @@ from PIL import Image
 import inputs
 import servers
 from convserve import AsyncClient, Client, ConvserveError, InvalidImageError, Result
+from convserve._transport.route import Route
 from convserve.bench import Bench, ClosedLoop, OpenLoop
-from convserve.bench.workload import load_samples
-from convserve.route import Route
+from convserve.bench.workload import built_in_images, load_samples
 
 T = TypeVar("T")
 Findings = Iterator[tuple[bool, str]]  # Whether each met its bar, and what was measured.
@@ -124,7 +124,7 @@ def _overload(data: Path, servers_cores: list[int], callers_cores: list[int]) ->
 
 
 def swaps(data: Path, work: Path) -> Findings:
-    photo, sizes = load_samples(None)[0].data, []
+    photo, sizes = load_samples(built_in_images())[0].data, []
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "resnet50")
         shutil.copytree(inputs.bundle("resnet50"), model / "1")
@@ -150,7 +150,7 @@ def swaps(data: Path, work: Path) -> Findings:
 
 
 def sigterms(data: Path, work: Path) -> Findings:
-    photo, chance, total = load_samples(None)[0].data, random.Random(0), Counter[str]()
+    photo, chance, total = load_samples(built_in_images())[0].data, random.Random(0), Counter[str]()
 
     def streamed(client: Client) -> int:
         answers = 0
@@ -233,7 +233,7 @@ def mixed(data: Path, work: Path) -> Findings:
 
 def flood(data: Path, work: Path) -> Findings:
     grain = np.random.default_rng(0).integers(0, 46, (6144, 8160, 1), np.uint8)
-    cat = Image.open(io.BytesIO(load_samples(None)[0].data)).resize((8160, 6144))
+    cat = Image.open(io.BytesIO(load_samples(built_in_images())[0].data)).resize((8160, 6144))
     Image.fromarray(np.asarray(cat) // 4 * 3 + grain).save(file := io.BytesIO(), "JPEG", quality=96)
     photo = file.getvalue()
     with (

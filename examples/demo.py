@@ -7,8 +7,8 @@ from pathlib import Path
 
 from convserve import Client, UnavailableError
 from convserve_models.errors import ModelError
+from convserve_models.weights.published import fetch_published
 from convserve_models.zoo import zoo_model
-from convserve_models.zoo.weights import fetch_published
 
 HERE = Path(__file__).parent
 

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -8,9 +9,8 @@ import pytest
 from convserve import Client
 from convserve_models.errors import ModelError
 from convserve_models.zoo import zoo_model
-from convserve_models.zoo.weights import fetch_published
-from networks import export_network, shade_network
-from support import GATED, ROOT, Blocking, convserve, has_cuda_provider, serving
+from shades import export_shades
+from support import ROOT, Blocking, convserve, has_cuda_provider, serving
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -40,6 +40,8 @@ def data():
 
 @pytest.fixture(scope="session")
 def resnet18_weights():
+    from convserve_models.weights.published import fetch_published
+
     try:
         return fetch_published(zoo_model("resnet18"))
     except ModelError as error:
@@ -50,8 +52,7 @@ def resnet18_weights():
 
 @pytest.fixture(scope="session")
 def shades_bundle(tmp_path_factory):
-    export_network(shade_network(), folder := tmp_path_factory.mktemp("bundles") / "shades")
-    return folder
+    return export_shades(tmp_path_factory.mktemp("bundles") / "shades")
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +69,21 @@ def server(shades_bundle, lenet_bundle):
         yield running
 
 
+@pytest.fixture(scope="session")
+def reds(shades_bundle, tmp_path_factory):
+    """A model's folder. Its version 2 takes each shade from 20 to 59 for the next one."""
+    folder = tmp_path_factory.mktemp("repository") / "reds"
+    shutil.copytree(shades_bundle, folder / "1")
+    export_shades(folder / "2", gain=1.025)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def versions(reds):
+    with serving(reds) as running:
+        yield running
+
+
 @pytest.fixture
 def client(server):
     with Client(server.target) as connected:
@@ -76,7 +92,7 @@ def client(server):
 
 @pytest.fixture
 def gate(tmp_path):
-    """While this file exists, a server with the GATED prelude finishes no batch."""
+    """While this file exists, a server with the Gated fault finishes no batch."""
     (file := tmp_path / "gate").touch()
     return file
 
@@ -85,7 +101,7 @@ def gate(tmp_path):
 def gated(shades_bundle, gate):
     @contextlib.contextmanager
     def start(*options):
-        with serving(shades_bundle, *options, env={"GATE": str(gate)}, prelude=GATED) as running:
+        with serving(shades_bundle, *options, env={"GATE": str(gate)}, fault="Gated") as running:
             try:
                 yield running
             finally:

@@ -29,7 +29,10 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from convserve import AsyncClient
-from convserve_models import runtime
+from convserve_models.bundle import Bundle
+from convserve_models.inference import session
+from convserve_models.inference.devices import Devices
+from convserve_models.progress import Progress
 
 ROOT = Path(__file__).parent.parent
 CAT, SEVEN = ROOT / "examples/cat.png", ROOT / "examples/seven.png"
@@ -144,28 +147,13 @@ def under_load(call, threads=4):
         worker.result()
 
 
-# A prelude: a batch waits for as long as the file $GATE exists, and its images are logged.
-GATED = """
-import os, sys, time
-from convserve_server.cpu_engine import CpuEngine
-infer = CpuEngine.infer
-def gated(self, images, alone):
-    os.write(2, b"running\\n" * len(images))
-    while os.path.exists(os.environ["GATE"]):
-        time.sleep(0.01)
-    return infer(self, images, alone)
-CpuEngine.infer = gated
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-"""
-
-
 @contextlib.contextmanager
-def serving(*arguments, env=None, prelude=""):
-    """`convserve serve` on a free loopback port, once it is ready. `prelude` runs in it first."""
-    command = [sys.executable, "-c", f"{prelude}\nimport convserve.cli; convserve.cli.main()"]
+def serving(*arguments, env=None, **changes):
+    """`convserve serve` on a free loopback port, once it is ready. faulty_server has `changes`."""
+    faulty = [sys.executable, ROOT / "tests/faulty_server.py", json.dumps(changes)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*command, "serve", *map(str, arguments)],
+            [*(faulty if changes else [*CONVSERVE, "serve"]), *map(str, arguments)],
             stderr=log,
             env=os.environ | SERVER_ENV | (env or {}),
         )
@@ -181,7 +169,7 @@ def serving(*arguments, env=None, prelude=""):
         finally:
             process.terminate()
             process.wait(60)
-        assert prelude not in ("", GATED) or "Traceback" not in server.log, server.log
+        assert changes.get("fault", "Gated") != "Gated" or "Traceback" not in server.log, server.log
 
 
 def encode(image, format="PNG", **options):
@@ -200,8 +188,14 @@ def top1(results):
     return [result.predictions[0].index for result in results]
 
 
+def logits_of(bundle, precision="fp32"):
+    """A function from a batch of pixels to the bundle's logits."""
+    predictor = Devices("cpu", precision, cores=1).open(Bundle.open(bundle))
+    return lambda pixels: predictor.run(pixels)["logits"]
+
+
 def has_cuda_provider():
-    return "CUDAExecutionProvider" in runtime.onnxruntime.get_available_providers()
+    return "CUDAExecutionProvider" in session.onnxruntime.get_available_providers()
 
 
 class Blocking:
@@ -232,3 +226,10 @@ def png_claiming(width, height):
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     small = encode(Image.new("RGB", (1, 1)))
     return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
+
+
+class Recorded(Progress):
+    text = ""
+
+    def say(self, message):
+        self.text += message + "\n"

@@ -1,5 +1,6 @@
-"""The convserve client. It needs grpcio and protobuf, and nothing of the server's."""
+"""The clients of a convserve server, and `load`, which needs no server but the `cpu` extra."""
 
+from convserve._transport.route import Tls
 from convserve.async_client import AsyncClient
 from convserve.client import Client
 from convserve.errors import (
@@ -12,8 +13,8 @@ from convserve.errors import (
     UnavailableError,
 )
 from convserve.images import ImageLike
+from convserve.local import LocalModel, load
 from convserve.results import ModelInfo, Prediction, Result, Timing
-from convserve.route import Tls
 
 __all__ = [
     "AsyncClient",
@@ -23,6 +24,7 @@ __all__ = [
     "DeadlineExceededError",
     "ImageLike",
     "InvalidImageError",
+    "LocalModel",
     "ModelInfo",
     "ModelNotFoundError",
     "OverloadedError",
@@ -31,4 +33,5 @@ __all__ = [
     "Timing",
     "Tls",
     "UnavailableError",
+    "load",
 ]

@@ -7,14 +7,15 @@ from typing import Any, Literal, Self, overload
 
 import grpc
 
-from convserve import wire
-from convserve.bulk import Bulk, check_iterable, stream_ended
+from convserve._transport import wire
+from convserve._transport.bulk import Bulk, stream_ended
+from convserve._transport.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
+from convserve._transport.route import DEFAULT_TARGET, Route, Target, Tls
+from convserve._transport.stubs import Stubs
+from convserve.arguments import DEFAULT_TIMEOUT, READY_TIMEOUT, check_iterable
 from convserve.errors import ConvserveError
-from convserve.images import ImageLike, to_message
+from convserve.images import ImageLike
 from convserve.results import ModelInfo, Result
-from convserve.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
-from convserve.route import DEFAULT_TARGET, Route, Target, Tls
-from convserve.stubs import Stubs
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
 
@@ -46,11 +47,11 @@ class AsyncClient:
         for channel in self._stubs.release():
             await channel.close(None)
 
-    async def wait_ready(self, timeout: float = wire.READY_TIMEOUT) -> None:
+    async def wait_ready(self, timeout: float = READY_TIMEOUT) -> None:
         with until_ready(self._replicas, timeout) as attempts:
             await self._call("ListModels", pb.ListModelsRequest(), attempts)
 
-    async def list_models(self, *, timeout: float | None = wire.DEFAULT_TIMEOUT) -> list[ModelInfo]:
+    async def list_models(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> list[ModelInfo]:
         attempts = Attempts(self._replicas, timeout)
         return wire.models_of(await self._call("ListModels", pb.ListModelsRequest(), attempts))
 
@@ -61,12 +62,14 @@ class AsyncClient:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
-        timeout: float | None = wire.DEFAULT_TIMEOUT,
+        timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
         query = wire.query(model, version, top_k)
         # Reading a file or decoding a PIL image would hold up the loop.
         quick = isinstance(image, bytes)
-        message = to_message(image) if quick else await asyncio.to_thread(to_message, image)
+        message = (
+            wire.to_message(image) if quick else await asyncio.to_thread(wire.to_message, image)
+        )
         request = pb.ClassifyRequest(query=query, image=message)
         attempts = Attempts(self._replicas, timeout)
         return wire.result_of(await self._call("Classify", request, attempts))
@@ -102,7 +105,7 @@ class AsyncClient:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
-        timeout: float | None = wire.DEFAULT_TIMEOUT,
+        timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> AsyncGenerator[Result | ConvserveError, None]:
         """For `async for`. `images` may be an async iterable too."""

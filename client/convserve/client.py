@@ -8,14 +8,15 @@ from typing import Any, Literal, Self, overload
 
 import grpc
 
-from convserve import wire
-from convserve.bulk import Bulk, check_iterable, stream_ended
+from convserve._transport import wire
+from convserve._transport.bulk import Bulk, stream_ended
+from convserve._transport.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
+from convserve._transport.route import DEFAULT_TARGET, Route, Target, Tls
+from convserve._transport.stubs import Stubs
+from convserve.arguments import DEFAULT_TIMEOUT, READY_TIMEOUT, check_iterable
 from convserve.errors import ConvserveError
-from convserve.images import ImageLike, to_message
+from convserve.images import ImageLike
 from convserve.results import ModelInfo, Result
-from convserve.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
-from convserve.route import DEFAULT_TARGET, Route, Target, Tls
-from convserve.stubs import Stubs
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
 
@@ -47,12 +48,12 @@ class Client:
         for channel in self._stubs.release():
             channel.close()
 
-    def wait_ready(self, timeout: float = wire.READY_TIMEOUT) -> None:
+    def wait_ready(self, timeout: float = READY_TIMEOUT) -> None:
         """Returns once the server has loaded its models, or raises UnavailableError."""
         with until_ready(self._replicas, timeout) as attempts:
             self._call("ListModels", pb.ListModelsRequest(), attempts)
 
-    def list_models(self, *, timeout: float | None = wire.DEFAULT_TIMEOUT) -> list[ModelInfo]:
+    def list_models(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> list[ModelInfo]:
         attempts = Attempts(self._replicas, timeout)
         return wire.models_of(self._call("ListModels", pb.ListModelsRequest(), attempts))
 
@@ -63,11 +64,11 @@ class Client:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
-        timeout: float | None = wire.DEFAULT_TIMEOUT,
+        timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
         """Classifies a path, a file's bytes, a PIL image, or a uint8 array with channels last."""
         request = pb.ClassifyRequest(
-            query=wire.query(model, version, top_k), image=to_message(image)
+            query=wire.query(model, version, top_k), image=wire.to_message(image)
         )
         return wire.result_of(self._call("Classify", request, Attempts(self._replicas, timeout)))
 
@@ -102,7 +103,7 @@ class Client:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
-        timeout: float | None = wire.DEFAULT_TIMEOUT,
+        timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> Generator[Result | ConvserveError, None, None]:
         """Yields a result for each image, in order, reading only a bounded way ahead.

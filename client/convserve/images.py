@@ -1,14 +1,12 @@
-"""Turning what callers pass as an image into a message. Pillow and numpy are never required."""
+"""From what callers pass as an image to bytes or raw pixels. It needs neither Pillow nor numpy."""
 
 import contextlib
 import io
 import os
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from convserve.errors import InvalidImageError
-from convserve_proto import MAX_MESSAGE_BYTES
-from convserve_proto.v1 import classifier_pb2 as pb
+from convserve_proto import MAX_MESSAGE_BYTES, ImageSource, RawImage
 
 MAX_IMAGE_BYTES = MAX_MESSAGE_BYTES - 1024  # The rest of a request needs a little room.
 
@@ -28,9 +26,9 @@ class _PilImage(Protocol):
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | _HasPixels
 
 
-def to_message(image: ImageLike) -> pb.Image:
+def to_source(image: ImageLike) -> ImageSource:
     if isinstance(image, str | os.PathLike):
-        return _encoded(read_file(Path(image)))
+        return _encoded(read_file(image))
     if isinstance(image, bytes | bytearray | memoryview):
         return _encoded(bytes(image))
     if isinstance(image, _PilImage):
@@ -51,20 +49,19 @@ def _check_size(size: int) -> None:
         )
 
 
-def _encoded(data: bytes) -> pb.Image:
+def _encoded(data: bytes) -> ImageSource:
     _check_size(len(data))
-    return pb.Image(encoded=data)
+    return data
 
 
-def _pixels(height: int, width: int, channels: int, image: Any) -> pb.Image:
+def _pixels(height: int, width: int, channels: int, image: Any) -> ImageSource:
     _check_size(height * width * channels)
-    pixels = pb.Pixels(height=height, width=width, channels=channels, data=image.tobytes())
-    return pb.Image(pixels=pixels)
+    return RawImage(height, width, channels, image.tobytes())
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:  # noqa: PTH123 (making a Path takes longer than this)
             size = os.fstat(file.fileno()).st_size
             _check_size(size)
             return file.read(size or MAX_IMAGE_BYTES + 1)  # A pipe's size is 0.
@@ -73,12 +70,12 @@ def read_file(path: Path) -> bytes:
         raise InvalidImageError(f"Can't read {str(path)[:300]!r}: {cause}.") from error
 
 
-def _from_array(array: Any) -> pb.Image:
+def _from_array(array: Any) -> ImageSource:
     shape = tuple(array.shape)
     if array.dtype != "uint8":
         raise InvalidImageError(
             f"The array holds {array.dtype}, whose range can't be known. Pass uint8 pixels from 0 "
-            "to 255, not normalised: the server does that."
+            "to 255, not normalised: convserve does that."
         )
     height, width, channels = shape if len(shape) == 3 else (*shape, 1, 0, 0)[:3]
     if len(shape) not in (2, 3) or channels not in (1, 3, 4):
@@ -89,7 +86,7 @@ def _from_array(array: Any) -> pb.Image:
     return _pixels(height, width, channels, array)
 
 
-def _from_pil(image: Any) -> pb.Image:
+def _from_pil(image: Any) -> ImageSource:
     """Gives the answer that the image's file would get."""
     from PIL import ImageOps
 

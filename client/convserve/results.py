@@ -1,4 +1,4 @@
-"""What the client returns."""
+"""What the clients and a loaded model return."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class Prediction:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Milliseconds inside the server. Decoding and inference are those of the image's batch."""
+    """Milliseconds in each stage. Decoding and inference are those of the image's batch."""
 
     queue_ms: float
     decode_ms: float

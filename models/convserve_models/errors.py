@@ -7,3 +7,14 @@ class ModelError(Exception):
 
 class ImageError(Exception):
     """One image can't be read."""
+
+
+class DecoderError(Exception):
+    """Decoding one image failed through no known fault of the image. The log has the cause."""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of the error that began the chain."""
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

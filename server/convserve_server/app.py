@@ -5,43 +5,44 @@ import contextlib
 import gc
 import logging
 import signal
+import threading
 
 import uvloop
 
-from convserve_models.cores import usable_cores
-from convserve_server.admission import Admission
-from convserve_server.batcher import Batcher
-from convserve_server.decoder_pool import DecoderPool
-from convserve_server.devices import Engines
+from convserve_models.inference.batcher import Batcher
+from convserve_models.inference.cores import usable_cores
+from convserve_models.inference.devices import Devices
+from convserve_server.api.grpc import GrpcServer
+from convserve_server.api.http import HttpServer
+from convserve_server.api.security import Security
 from convserve_server.errors import ServeError
-from convserve_server.grpc_api import GrpcServer
-from convserve_server.http_api import HttpServer
-from convserve_server.loader import Loader
-from convserve_server.security import Security
-from convserve_server.service import Service
+from convserve_server.repository.loader import Loader
+from convserve_server.repository.places import find_places
+from convserve_server.scheduling.admission import Admission
+from convserve_server.scheduling.service import Service
 from convserve_server.settings import Settings
-from convserve_server.sources import find_places
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, devices: type[Devices] = Devices) -> None:
     """Returns after SIGINT or SIGTERM. Raises ServeError or ModelError if it fails."""
 
     async def run() -> None:
-        await _App(settings).run()
+        chosen = settings.device, settings.precision, usable_cores(), settings.cuda_fast_path
+        await _App(settings, devices(*chosen)).run()
 
     uvloop.run(run())
 
 
 class _App:
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._cores = settings, usable_cores()
-        self._batcher, self._decoders = Batcher(self._cores), DecoderPool(limit=self._cores)
+    def __init__(self, settings: Settings, devices: Devices) -> None:
+        self._settings, self._devices, self._cores = settings, devices, devices.cores
+        self._batcher, self._stopping = Batcher(self._cores), threading.Event()
         self._admission = Admission(settings.max_queue)
-        self._service = Service(self._batcher, self._admission)
+        self._service = Service(self._batcher, self._admission, settings.stuck_seconds)
         security = Security(settings)
         self._grpc = GrpcServer(self._service, security, settings, self._cores)
         self._http = HttpServer(self._service, security, settings, self._cores)
@@ -67,14 +68,8 @@ class _App:
 
     async def _load_and_serve(self) -> None:
         settings = self._settings
-        engines = Engines(
-            settings.device,
-            settings.precision,
-            settings.cuda_fast_path,
-            self._cores,
-            self._decoders,
-        )
-        loader = Loader(await find_places(settings.models), engines)
+        places = await asyncio.to_thread(find_places, settings.models, self._stopping)
+        loader = Loader(places, self._devices)
         self._service.open(await asyncio.to_thread(loader.load_all))
         await self._set_ready(True)
         facts = {"grpc": self._grpc.address, "cores": self._cores, "http": self._http.url}
@@ -94,6 +89,7 @@ class _App:
         await self._grpc.set_ready(ready)
 
     async def _drain(self) -> None:
+        self._stopping.set()
         await self._set_ready(False)
         seconds = 1 if self._service.failure else self._settings.drain_timeout
         await asyncio.gather(self._grpc.stop(seconds), self._http.stop(seconds))
@@ -102,4 +98,4 @@ class _App:
             await asyncio.wait(stragglers, timeout=1)
         if not self._service.failure:
             await asyncio.to_thread(self._batcher.close)
-        self._decoders.close()
+        self._devices.close()

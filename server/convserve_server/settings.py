@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from convserve_proto import DEFAULT_HTTP_PORT
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -13,7 +15,7 @@ class Settings:
     port: int
     http_port: int | None  # None is the usual port or, if that is taken, a free one.
     device: str  # auto, cpu, cuda or cuda:N.
-    precision: Literal["fp32", "fast"]
+    precision: str
     cuda_fast_path: bool
     max_queue: int
     drain_delay: float
@@ -24,3 +26,9 @@ class Settings:
     api_key_file: Path | None
     log_format: Literal["text", "json"]
     log_requests: bool
+
+    # The command has no options for these.
+    usual_http_port: int = DEFAULT_HTTP_PORT
+    # Clients then look the name up again, and so find new replicas. Calls under way go on.
+    max_connection_seconds: float = 60
+    stuck_seconds: float = 300  # A batch that runs for longer ends the server.

@@ -91,6 +91,9 @@ class Scripted:
     def __init__(self, answer):
         self.answer, self.calls = answer, 0
 
+    async def class_names(self, timeout):
+        return None
+
     def encode(self, images):
         return b""
 
@@ -238,3 +241,26 @@ def test_subfolders_are_labels_if_they_are_named_after_classes(server, tmp_path,
         (tmp_path / name / "image.png").write_bytes(shade(1))
     bench = Bench(server.target, "shades", images=tmp_path, duration=0.1, warmup=0)
     assert bench.run(ClosedLoop(1)).top1 == top1
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http", "oip-grpc", "oip-http"])
+def test_min_top1_judges_every_image_of_the_pinned_version(versions, tmp_path, protocol):
+    for n in range(300):
+        (tmp_path / f"{n:03}.png").write_bytes(shade(n % 30))
+    (tmp_path / "labels.txt").write_text("".join(f"{n % 30}\n" for n in range(300)))
+    target = versions.http_target if "http" in protocol else versions.target
+    command = ["bench", "--target", target, "--model", "reds", "--protocol", protocol, "--json"]
+    command += ["--images", tmp_path, "--rate", 20, "--duration", 0.3, "--warmup", 0]
+    result = json.loads(convserve(*command, "--min-top1", 1, "--version", 1).stdout)
+    assert (result["top1"], result["top1_images"], result["failures"]) == (1, 300, [])
+    assert result["images"] < 50
+    assert Bench(target, "reds", protocol=protocol, images=tmp_path, duration=0.1, warmup=0).run(
+        ClosedLoop(1)
+    ).top1 == pytest.approx(20 / 30)
+
+
+def test_labels_that_fit_another_model_are_a_warning_unless_top1_is_required(options, images):
+    (images / "labels.txt").write_text("cat\n" * 10)
+    process = convserve(*options, "--duration", 0.2)
+    assert (process.returncode, "the label 'cat'" in process.stdout) == (0, True)
+    assert_refused(convserve(*options, "--duration", 0.2, "--min-top1", 0), "can't be checked")

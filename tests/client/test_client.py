@@ -14,7 +14,7 @@ from PIL import Image
 
 import convserve
 from convserve import AsyncClient, Client
-from networks import SHADES
+from shades import SHADES
 from support import CAT, SEVEN, encode, serving, shade, top1
 
 
@@ -30,7 +30,7 @@ def closed_port():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
-def test_both_clients_have_the_same_methods():
+def test_both_clients_and_a_loaded_model_have_the_same_methods():
     def methods(kind):
         public = {name: f for name, f in vars(kind).items() if not name.startswith("_")}
         return {
@@ -38,7 +38,7 @@ def test_both_clients_have_the_same_methods():
             for name, f in public.items()
         }
 
-    assert methods(Client) == methods(AsyncClient)
+    assert methods(Client) == methods(AsyncClient) == methods(convserve.LocalModel)
 
 
 def test_every_kind_of_input_gives_the_files_answer(client):

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from convserve import Client
-from networks import SHADES
+from shades import SHADES
 from support import ROOT, eventually, free_port, needs, running, serving, shade, top1, under_load
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
@@ -42,9 +42,9 @@ class Cluster:
         self.port, self.http_port = free_port(), free_port()
         self.dns = stack.enter_context(nameserver(self.listed))
 
-    def start(self, host, prelude=""):
+    def start(self, host, **changes):
         options = "--host", host, "--port", self.port, "--http-port", self.http_port
-        return self.stack.enter_context(serving(self.bundle, *options, prelude=prelude))
+        return self.stack.enter_context(serving(self.bundle, *options, **changes))
 
     def client(self, way):
         if way == "proxy":
@@ -99,11 +99,7 @@ def test_calls_are_shared_and_none_fails_when_replicas_die_or_restart(cluster, w
 
 def test_a_new_replica_is_found_when_a_connection_has_aged(cluster):
     del cluster.listed[1:]
-    sooner = """
-from convserve_server import grpc_api
-grpc_api._OPTIONS["grpc.max_connection_age_ms"] = 500
-"""
-    cluster.start(HOSTS[0], prelude=sooner)
+    cluster.start(HOSTS[0], max_connection_seconds=0.5)
     with under_load(cluster.client("name")):
         new = cluster.start(HOSTS[1])
         cluster.listed.append(HOSTS[1])

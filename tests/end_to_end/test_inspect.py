@@ -18,10 +18,11 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation
 
 from convserve.cli import main
-from convserve_models.cost.inspection import inspect_model
 from convserve_models.cost.layers import LAYERS_FILE
 from convserve_models.cost.network import count_network
-from networks import SHADE_RECIPE, export_network
+from convserve_models.inspect import inspect_model
+from networks import export_network
+from shades import SHADE_RECIPE
 from support import ROOT, assert_refused
 
 FORMAT_1 = ROOT / "tests/bundles/format-1"

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -19,6 +20,13 @@ def test_the_wheel_holds_its_data_and_alone_is_a_working_client(server, tmp_path
     process = run("classify", SEVEN, "--target", server.target, "--model", "lenet5", "--top-k", "1")
     assert process.stdout.split()[-1] == "7"
     assert_refused(run("serve", "lenet5"), "[cpu]")
+    assert_refused(run("classify", SEVEN, "--local", "lenet5"), "[cpu]")
+    (tmp_path / "digits/7").mkdir(parents=True)
+    shutil.copy(SEVEN, tmp_path / "digits/7")
+    process = run(
+        "evaluate", "digits", "--target", server.target, "--model", "lenet5", "--html", "r.html"
+    )
+    assert (process.returncode, "Top-1: 100.0%" in process.stdout) == (0, True)
     assert_refused(run("export", "lenet5", "--out", "bundle"), "[cpu,export]")
     assert_refused(run("export", "own.onnx", "--out", "bundle"), "[cpu,onnx]")
 

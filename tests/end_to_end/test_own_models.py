@@ -10,8 +10,8 @@ from PIL import Image
 from torchvision import transforms
 
 from convserve import Client
-from convserve_models.presets import PRESETS
-from convserve_proto.datasets import find_images
+from convserve_models.bundle.presets import PRESETS
+from convserve_proto.files.images import find_images
 from support import CAT, convserve, serving, top1
 
 COLOURS = {"ember": (170, 90, 90), "moss": (90, 170, 90), "Sky": (90, 90, 170)}

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageOps
 
 from convserve import Client
-from convserve_proto.datasets import find_images
+from convserve_proto.files.images import find_images
 from support import CAT, serving, top1
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -11,11 +10,12 @@ import pytest
 from PIL import Image
 
 from convserve import Client, ConvserveError, InvalidImageError
-from convserve_models.cuda import plan
-from convserve_models.imaging import RawImage, prepare
-from convserve_models.presets import PRESETS
-from convserve_proto.datasets import find_images
-from networks import SHADES
+from convserve_models.bundle.presets import PRESETS
+from convserve_models.imaging import prepare
+from convserve_models.inference.cuda import plan
+from convserve_proto import RawImage
+from convserve_proto.files.images import find_images
+from shades import SHADES
 from support import CAT, SEVEN, assert_refused, convserve, encode, serving, shade, top1
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +53,7 @@ def fast(path, shades_bundle, lenet_bundle):
     ],
 )
 def test_the_gpu_gives_the_cpus_pixels(recipe):
-    from convserve_models.cuda.stage import Stage
+    from convserve_models.inference.cuda.stage import Stage
 
     stage, sources = Stage(recipe, 0), []
     stage.begin()
@@ -155,17 +155,10 @@ def test_an_unusable_gpu_is_refused_or_said_loudly(shades_bundle):
 
 
 def test_a_fatal_cuda_error_ends_the_server(shades_bundle):
-    sabotage = """
-import signal, cupy
-kernel = cupy.RawKernel('extern "C" __global__ void fail() { assert(false); }', "fail")
-signal.signal(signal.SIGUSR1, lambda *_: kernel((1,), (1,), ()))
-"""
     with (
-        serving(shades_bundle, "--device", "cuda", prelude=sabotage) as server,
+        serving(shades_bundle, "--device", "cuda", fault="FailsOnGpu") as server,
         Client(server.target) as client,
     ):
-        client.classify(shade(1))
-        server.process.send_signal(signal.SIGUSR1)
         with pytest.raises(ConvserveError):
             list(client.classify_many([shade(1)] * 10_000))
         assert server.process.wait(60) != 0

@@ -9,12 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from convserve_models.checkpoint import read_checkpoint
 from convserve_models.errors import ModelError
+from convserve_models.weights.checkpoint import read_checkpoint
+from convserve_models.weights.published import load_network
 from convserve_models.zoo import ZOO
-from convserve_models.zoo.lenet import LeNet5
-from convserve_models.zoo.weights import load_network
-from networks import Recorded
+from convserve_models.zoo.networks.lenet import LeNet5
+from support import Recorded
 
 STATE, OTHER = LeNet5(classes=3).state_dict(), LeNet5(classes=3).state_dict()
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from convserve_models.cores import usable_cores
+from convserve_models.inference.cores import usable_cores
 
 V1 = {
     "proc/self/cgroup": "3:cpu,cpuacct:/docker/1\n2:cpuset:/\n",

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
 
-from convserve_models.cost.inspection import inspect_model
 from convserve_models.errors import ModelError
+from convserve_models.inspect import inspect_model
 from support import ROOT
 
 FORMAT_1 = ROOT / "tests/bundles/format-1"

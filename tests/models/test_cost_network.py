@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from convserve_models.cost.inspection import inspect_model
 from convserve_models.cost.network import count_network, write_layers
 from convserve_models.errors import ModelError
+from convserve_models.inspect import inspect_model
 from convserve_models.zoo import ZOO
-from convserve_models.zoo.weights import build_network
+from convserve_models.zoo.networks import build_network
 
 
 def totals(account):

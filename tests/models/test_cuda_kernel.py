@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convserve_models.cuda import plan
-from convserve_models.imaging import RawImage, prepare
+from convserve_models.bundle.presets import PRESETS
+from convserve_models.imaging import prepare
 from convserve_models.imaging.picture import open_picture
-from convserve_models.presets import PRESETS
+from convserve_models.inference.cuda import plan
+from convserve_proto import RawImage
 from support import CAT, ROOT, encode
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")

@@ -1,10 +1,10 @@
 import pytest
 from PIL import Image
 
-from convserve_models.cuda import plan
-from convserve_models.imaging import RawImage
-from convserve_models.presets import PRESETS
-from convserve_models.runtime import MAX_BATCH
+from convserve_models.bundle.presets import PRESETS
+from convserve_models.inference.cuda import plan
+from convserve_models.inference.session import MAX_BATCH
+from convserve_proto import RawImage
 from support import CAT, encode
 
 RECIPE = PRESETS["imagenet"]

@@ -10,12 +10,12 @@ import torch
 
 from convserve_models.bundle import Bundle, sha256_of
 from convserve_models.errors import ModelError
-from convserve_models.export.classifier import Request
+from convserve_models.export.classifier import SourceOptions
 from convserve_models.export.destination import staged
 from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import Progress
-from networks import Recorded, export_network, shade_network
-from support import ROOT, encode
+from networks import export_network, shade_network
+from support import ROOT, Recorded, encode, logits_of
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def edit_manifest(folder, change):
 def test_a_moved_bundle_holds_a_plain_classifier_for_any_tool(bundle):
     onnx.checker.check_model(bundle / "model.onnx", full_check=True)
     session, images = onnxruntime.InferenceSession(bundle / "model.onnx"), torch.randn(7, 1, 32, 32)
-    (logits,) = session.run(["logits"], {"input": images.numpy()})
-    expected = zoo_classifier("lenet5", Request(), Progress()).network.run(images.numpy())
+    (logits,) = logits(["logits"], {"input": images.numpy()})
+    expected = zoo_classifier("lenet5", SourceOptions(), Progress()).network.run(images.numpy())
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
@@ -57,9 +57,9 @@ def test_a_wrong_export_fails_and_leaves_nothing(tmp_path):
 def test_training_mode_is_left(tmp_path):
     network = shade_network().append(torch.nn.BatchNorm1d(64)).append(torch.nn.Dropout()).train()
     export_network(network, tmp_path)
-    session = Bundle.open(tmp_path).session("fp32", 1)
+    logits = logits_of(tmp_path)
     pixels = np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)
-    np.testing.assert_allclose(session.run(pixels), session.run_each(pixels), atol=1e-2)
+    np.testing.assert_allclose(logits(pixels), [logits(one[None])[0] for one in pixels], atol=1e-2)
 
 
 def test_nothing_is_overwritten_unasked(bundle, tmp_path):
@@ -121,25 +121,25 @@ def test_an_int8_variant_that_fails_is_not_written(images, tmp_path):
 def test_damage_is_named(bundle, damage, message):
     damage(bundle)
     with pytest.raises(ModelError, match=message):
-        Bundle.open(bundle).session("fp32", 1)
+        logits_of(bundle)
 
 
 def test_known_answers_catch_what_checksums_cannot(bundle):
     np.save(file := bundle / "known.fp32.npy", np.load(file) + 0.1)
     edit_manifest(bundle, lambda m: m["sha256"].update({file.name: sha256_of(file)}))
     with pytest.raises(ModelError, match="wrong answers on this cpu"):
-        Bundle.open(bundle).session("fp32", 1)
+        logits_of(bundle)
 
 
 def test_overwriting_a_bundle_does_not_reach_a_loaded_session(bundle):
-    session, pixels = (
-        Bundle.open(bundle).session("fp32", 1),
+    logits, pixels = (
+        logits_of(bundle),
         np.load(bundle / "known.pixels.npy"),
     )
-    before = session.run(pixels)
+    before = logits(pixels)
     with (bundle / "model.weights").open("r+b") as file:
         file.write(bytes((bundle / "model.weights").stat().st_size))
-    assert np.array_equal(session.run(pixels), before)
+    assert np.array_equal(logits(pixels), before)
 
 
 def test_fp16_shares_the_weights_and_is_left_out_where_it_would_overflow(bundle, tmp_path):
@@ -158,4 +158,4 @@ def test_a_network_with_no_weights_to_store(tmp_path):
     means = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     export_network(means, tmp_path, classes=3)
     green = np.full((1, 16, 16, 3), (0, 255, 0), np.uint8)
-    assert Bundle.open(tmp_path).session("fp32", 1).run(green)[0] == pytest.approx([0, 1, 0])
+    assert logits_of(tmp_path)(green)[0] == pytest.approx([0, 1, 0])

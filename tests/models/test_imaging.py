@@ -11,10 +11,11 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageOps
 from torchvision import transforms
 
+from convserve_models.bundle.presets import PRESETS
 from convserve_models.errors import ImageError
-from convserve_models.imaging import RawImage, assemble, prepare
+from convserve_models.imaging import assemble, prepare
 from convserve_models.imaging.picture import open_picture
-from convserve_models.presets import PRESETS
+from convserve_proto import RawImage
 from support import CAT, encode, png_claiming
 
 IMAGENET = PRESETS["imagenet"]

@@ -13,14 +13,15 @@ from torch.nn import functional
 
 from convserve import Client
 from convserve_models.bundle import Bundle
+from convserve_models.choices import parse_model
 from convserve_models.errors import ModelError
 from convserve_models.export import export_bundle
-from convserve_models.export.classifier import Request
+from convserve_models.export.classifier import SourceOptions
+from convserve_models.export.int8.plan import Plan
 from convserve_models.export.preprocessing import PreprocessingOptions
 from convserve_models.export.sources import load_classifier
 from convserve_models.progress import Progress
-from convserve_models.quantize.plan import Plan
-from support import convserve, encode, serving
+from support import convserve, encode, logits_of, serving
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(0, 256, (3, 8, 8, 3), np.uint8) // np.uint8([1, 2, 4])
@@ -78,8 +79,10 @@ def by_pytorch(pixels):
 
 
 def exported(file, **options):
-    request = Request(preprocessing=PreprocessingOptions(preset="unit", size=(8, 8), **options))
-    classifier = load_classifier(str(file), request, Progress())
+    options = SourceOptions(
+        preprocessing=PreprocessingOptions(preset="unit", size=(8, 8), **options)
+    )
+    classifier = load_classifier(parse_model(str(file)), options, Progress())
     export_bundle(classifier, out := file.with_name("bundle"), Progress(), name="net")
     return Bundle.open(out)
 
@@ -92,7 +95,7 @@ def test_both_graphs_give_the_logits_for_any_batch(tmp_path, style, bgr):
         by_pytorch(PIXELS[..., ::-1] if bgr else PIXELS),
         bundle.manifest.preprocessing,
     )
-    np.testing.assert_allclose(bundle.session("fp32", 1).run(PIXELS), expected, atol=1e-4)
+    np.testing.assert_allclose(logits_of(bundle.folder)(PIXELS), expected, atol=1e-4)
 
     onnx.checker.check_model(plain := bundle.folder / "model.onnx", full_check=True)
     floats = ((PIXELS / 255 - recipe.mean) / recipe.std).transpose(0, 3, 1, 2).astype(np.float32)

@@ -6,7 +6,7 @@ from PIL import Image
 
 from convserve_models.imaging import decode
 from convserve_models.imaging.budget import SMALL_PIXELS, NoBudgetError, PixelBudget
-from networks import SHADE_RECIPE
+from shades import SHADE_RECIPE
 from support import encode
 
 LARGE = SMALL_PIXELS + 1

@@ -14,19 +14,26 @@ from torchvision.ops import SqueezeExcitation
 
 from convserve_models.bundle import Bundle
 from convserve_models.errors import ModelError
-from convserve_models.export.plain import make_plain
-from convserve_models.export.pytorch import TorchNetwork
+from convserve_models.export.gate import judge
+from convserve_models.export.graph.plain import make_plain
+from convserve_models.export.int8.plan import Plan
+from convserve_models.export.int8.qdq import quantized
+from convserve_models.export.int8.ranges import candidate_ranges
+from convserve_models.export.int8.sensitivity import promising_choices
+from convserve_models.export.int8.weights import quantize_weights
+from convserve_models.export.samples import split_samples
+from convserve_models.export.sources.pytorch import TorchNetwork
+from convserve_models.inference.heads import SOFTMAX
 from convserve_models.progress import Progress
-from convserve_models.quantize.gate import judge
-from convserve_models.quantize.plan import Plan
-from convserve_models.quantize.qdq import quantized
-from convserve_models.quantize.ranges import candidate_ranges
-from convserve_models.quantize.samples import split_samples
-from convserve_models.quantize.sensitivity import promising_choices
-from convserve_models.quantize.weights import quantize_weights
-from convserve_proto.datasets import DatasetError
-from networks import SHADE_RECIPE, Recorded, export_network
-from support import encode
+from convserve_proto.files.errors import DatasetError
+from networks import export_network
+from shades import SHADE_RECIPE
+from support import Recorded, encode
+
+
+def said(classes):
+    return {"logits": np.eye(3, dtype=np.float32)[classes]}
+
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(1, 3), st.integers(1, 3))
 
@@ -121,13 +128,13 @@ def test_export_finds_the_layers_that_int8_ruins(tmp_path):
 
 @pytest.mark.parametrize("layers", [1, 100, 1000])
 def test_the_search_is_bounded_whatever_the_depth(layers):
-    reference, runs = np.zeros((64, 2), np.float32), []
+    reference, runs = {"logits": np.zeros((64, 2), np.float32)}, []
 
     def hopeless(choice, images):
         runs.append(images)
-        return reference[:images] + np.array([9, 0])
+        return {"logits": reference["logits"][:images] + np.array([9, 0])}
 
-    assert list(promising_choices(hopeless, reference, ["a", "b"], layers, Progress()))
+    assert list(promising_choices(hopeless, SOFTMAX, reference, ["a", "b"], layers, Progress()))
     assert len(runs) <= 110
     assert sum(runs) <= 1664
 
@@ -135,7 +142,7 @@ def test_the_search_is_bounded_whatever_the_depth(layers):
 def test_ranges_clip_a_rare_outlier_and_include_zero():
     values = np.random.default_rng(0).uniform(1, 2, 2_000_000).astype(np.float32)
     values[0] = 10
-    ranges = candidate_ranges(lambda: [[values]])
+    ranges = candidate_ranges([[values]])
     assert ranges["min-max"] == [(0, 10)]
     ((low, high),) = ranges["least squared error"]
     assert low == 0
@@ -145,7 +152,7 @@ def test_ranges_clip_a_rare_outlier_and_include_zero():
 def test_calibration_memory_is_flat():
     def peak(images):
         tracemalloc.start()
-        candidate_ranges(lambda: ([np.full(200_000, n, np.float32)] for n in range(images)))
+        candidate_ranges([[np.broadcast_to(np.float32(n), 200_000)] for n in range(images)])
         _, size = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return size
@@ -169,13 +176,15 @@ def test_calibration_memory_is_flat():
 def test_gate(images, changed, labelled, min_agreement, passes):
     fp32 = np.zeros(images, int)
     variant = (np.arange(images) < changed).astype(int)
-    result, failure = judge(fp32, variant, [0 if labelled else None] * images, min_agreement)
+    result, failure = judge(
+        SOFTMAX, said(fp32), said(variant), fp32 if labelled else None, min_agreement
+    )
     assert (failure is None, result.same_top1) == (passes, images - changed)
 
 
 def test_labels_that_do_not_fit_the_model_cannot_wave_a_variant_through():
     with pytest.raises(ModelError, match="FP32 itself gets only 0"):
-        judge(np.zeros(100, int), np.ones(100, int), [2] * 100, None)
+        judge(SOFTMAX, said([0] * 100), said([1] * 100), np.full(100, 2), None)
 
 
 def write_images(folder, count, copies=1):
@@ -217,6 +226,6 @@ def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, fp
         (folder / f"{n}.png").write_bytes(encode(np.full((4, 4), n, np.uint8)))
     samples = split_samples(tmp_path, SHADE_RECIPE, classes, progress := Recorded())
     truth = np.array([1 - sample.pixels()[0, 0, 0] % 2 for sample in samples.held_out])
-    labels = samples.labels(truth if fp32_knows else 1 - truth, progress)
-    assert labels == (truth.tolist() if labelled else [None] * 100)
+    labels = samples.labels(SOFTMAX, said(truth if fp32_knows else 1 - truth), progress)
+    assert np.array_equal(labels, truth if labelled else None)
     assert ("judged by its agreement" in progress.text) != labelled

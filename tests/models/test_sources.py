@@ -10,15 +10,17 @@ import torch
 from torch import nn
 
 from convserve.cli.export import export
-from convserve_models.bundle import Bundle
+from convserve_models.bundle.presets import PRESETS
+from convserve_models.choices import parse_model
 from convserve_models.errors import ModelError
 from convserve_models.export import export_module
-from convserve_models.export.classifier import Request
+from convserve_models.export.classifier import SourceOptions
 from convserve_models.export.preprocessing import PreprocessingOptions, as_options
 from convserve_models.export.sources import load_classifier
-from convserve_models.presets import PRESETS
 from convserve_models.progress import Progress
-from networks import SHADE_RECIPE, shade_network
+from networks import shade_network
+from shades import SHADE_RECIPE
+from support import logits_of
 
 
 def parsed(line):
@@ -27,8 +29,10 @@ def parsed(line):
     return PreprocessingOptions(**{n: given[n] for n in PreprocessingOptions.__annotations__})
 
 
-def loaded(model, line="", **request):
-    return load_classifier(model, Request(preprocessing=parsed(line), **request), Progress())
+def loaded(model, line="", **options):
+    return load_classifier(
+        parse_model(model), SourceOptions(preprocessing=parsed(line), **options), Progress()
+    )
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -82,7 +86,7 @@ def test_a_module_is_exported_without_its_softmax_and_is_left_as_it_was(tmp_path
     assert all(layer.training for layer in module.modules())
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
-    logits = Bundle.open(tmp_path).session("fp32", 1).run(np.full((1, 16, 16, 3), 255, np.uint8))
+    logits = logits_of(tmp_path)(np.full((1, 16, 16, 3), 255, np.uint8))
     expected = body.eval()(torch.ones(1, 3, 16, 16).double()).detach()
     np.testing.assert_allclose(logits, expected, atol=1e-5)
 

@@ -10,16 +10,17 @@ import torch
 import torchvision
 
 from convserve_models.bundle import sha256_of
-from convserve_models.checkpoint import Checkpoint, write_checkpoint
 from convserve_models.errors import ModelError
-from convserve_models.export.classifier import Request
-from convserve_models.export.int8 import Int8Recipe
+from convserve_models.export.classifier import SourceOptions
+from convserve_models.export.int8.variant import Int8Recipe
 from convserve_models.export.preprocessing import PreprocessingOptions
 from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import Progress
+from convserve_models.weights.checkpoint import Checkpoint, write_checkpoint
+from convserve_models.weights.published import fetch_published, load_network
 from convserve_models.zoo import ZOO, HubFile
-from convserve_models.zoo.lenet import LeNet5
-from convserve_models.zoo.weights import build_network, fetch_published, load_network
+from convserve_models.zoo.networks import build_network
+from convserve_models.zoo.networks.lenet import LeNet5
 
 PARAMETERS = {
     "lenet5": 61_706,
@@ -34,8 +35,8 @@ ON_THE_HUB = [model for model in ZOO.values() if isinstance(model.weights, HubFi
 
 
 def classifier_of(name, weights=None, **preprocessing):
-    request = Request(weights=weights, preprocessing=PreprocessingOptions(**preprocessing))
-    return zoo_classifier(name, request, Progress())
+    options = SourceOptions(weights=weights, preprocessing=PreprocessingOptions(**preprocessing))
+    return zoo_classifier(name, options, Progress())
 
 
 def loaded(name, reference):

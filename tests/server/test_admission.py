@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from convserve_server.admission import Admission
 from convserve_server.errors import QueueFullError
+from convserve_server.scheduling.admission import Admission
 
 
 @pytest.mark.parametrize("excess", [(2, 1), (1, 51)], ids=["images", "bytes"])

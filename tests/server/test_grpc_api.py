@@ -12,10 +12,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from convserve import InvalidImageError, wire
+from convserve import InvalidImageError
+from convserve._transport import wire
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
-from networks import SHADES, shade_network
+from networks import shade_network
+from shades import SHADES
 from support import serving, shade
 
 QUERY = pb.Query(model="shades")

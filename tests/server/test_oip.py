@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from convserve_proto import byte_tensors
-from networks import SHADES
+from shades import SHADES
 from support import ROOT, convserve, serving, shade
 
 TENSOR = np.random.default_rng(0).normal(0.5, 0.2, (3, 3, 16, 16)).astype(np.float32)

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from convserve import Client, DeadlineExceededError, InvalidImageError, OverloadedError
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
-from convserve_server.uploads import Uploads
+from convserve_server.api.uploads import Uploads
 from support import eventually, png_claiming, serving, shade, top1
 
 

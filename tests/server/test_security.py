@@ -14,8 +14,9 @@ from tritonclient.utils import InferenceServerException
 
 from convserve import AuthenticationError, Client, Tls, UnavailableError
 from convserve_models.errors import ModelError
-from convserve_models.runtime import Session
-from convserve_proto.credentials import CredentialsError, read_keys
+from convserve_models.inference.session import Session
+from convserve_proto.files.credentials import read_keys
+from convserve_proto.files.errors import CredentialsError
 from support import SERVER_ENV, assert_refused, convserve, serving, shade, top1
 
 KEY, OLD_KEY = "k3y-SECRET", "old-SECRET"

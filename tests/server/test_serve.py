@@ -82,8 +82,9 @@ def test_a_second_server_does_not_share_the_port(server, shades_bundle):
 
 def test_the_usual_http_port_being_taken_stops_no_grpc_server(server, shades_bundle):
     port = server.url.rpartition(":")[2]
-    prelude = f"import convserve_proto; convserve_proto.DEFAULT_HTTP_PORT = {port}"
-    with serving(shades_bundle, env={"CONVSERVE_HTTP_PORT": ""}, prelude=prelude) as second:
+    with serving(
+        shades_bundle, env={"CONVSERVE_HTTP_PORT": ""}, usual_http_port=int(port)
+    ) as second:
         assert f"Port {port} is taken" in second.log
         assert second.http("/v1/models")[1]["models"][0]["name"] == "shades"
 
@@ -109,17 +110,10 @@ def test_cuda_never_falls_back_to_the_cpu(shades_bundle):
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["one failure", "broken device"])
 def test_a_failed_run_ends_the_server_only_if_known_answers_fail_too(shades_bundle, lasting):
-    sabotage = f"""
-from convserve_models.runtime import Session
-run, broken = Session.run, []
-def failing(self, batch):
-    if broken or (batch[..., 0] == 254).all():
-        broken.extend([True] * {lasting})
-        raise RuntimeError("secret detail")
-    return run(self, batch)
-Session.run = failing
-"""
-    with serving(shades_bundle, prelude=sabotage) as server, Client(server.target) as client:
+    with (
+        serving(shades_bundle, fault="Breaks" if lasting else "FailsOnce") as server,
+        Client(server.target) as client,
+    ):
         with pytest.raises(ConvserveError, match="Its log has the cause") as failure:
             client.classify(shade(63))
         assert "secret" not in str(failure.value)
@@ -143,16 +137,10 @@ def test_a_bundle_of_format_1_still_serves(choice, precision):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("sys.exit()", "worker thread has died"), ("time.sleep(600)", "running for over 0.5 s")],
+    [("Dies", "worker thread has died"), ("Hangs", "running for over 0.5 s")],
 )
 def test_a_dead_or_stuck_worker_ends_the_server(shades_bundle, fault, cause):
-    sabotage = f"""
-import sys, time
-from convserve_server import cpu_engine, service
-service._STUCK_SECONDS = 0.5
-cpu_engine.CpuEngine.infer = lambda *_: {fault}
-"""
-    with serving(shades_bundle, prelude=sabotage) as server:
+    with serving(shades_bundle, fault=fault, stuck_seconds=0.5) as server:
         with Client(server.target, retries=0) as client, pytest.raises(UnavailableError):
             client.classify(shade(1))
         assert server.process.wait(30) == 1

@@ -12,7 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from convserve import Client, UnavailableError
-from networks import SHADES
+from shades import SHADES
 from support import eventually, serving, shade, top1
 
 

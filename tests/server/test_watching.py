@@ -5,10 +5,9 @@ import shutil
 
 import psutil
 import pytest
-import torch
 
 from convserve import Client, ModelNotFoundError
-from networks import SHADES, export_network
+from shades import SHADES
 from support import (
     SERVER_ENV,
     assert_refused,
@@ -98,6 +97,10 @@ def test_at_start_a_bad_version_is_fatal_only_if_it_is_the_last(repository, shad
 
 
 def test_an_unloaded_model_frees_its_memory_though_a_stream_stays_open(repository, tmp_path):
+    import torch
+
+    from networks import export_network
+
     wide = torch.nn.Sequential(
         torch.nn.Flatten(), torch.nn.Linear(768, 30_000), torch.nn.Linear(30_000, SHADES)
     )

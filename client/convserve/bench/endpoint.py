@@ -13,7 +13,6 @@ class Reply(NamedTuple):
 
     best: int
     rivals: tuple[int, ...] = ()  # The classes that are nearly as probable.
-    label: str = ""
     served: tuple[str, int, str, str] | None = None  # Model, version, precision, device.
     batch_size: int = 0
     stages_ms: tuple[float, float, float] = (0, 0, 0)  # Queue, decode, inference.
@@ -34,6 +33,9 @@ class Endpoint(Protocol):
     def encode(self, images: Sequence[bytes]) -> bytes: ...
 
     def connect(self) -> contextlib.AbstractAsyncContextManager[Send]: ...
+
+    async def class_names(self, timeout: float) -> list[str] | None:
+        """None where the protocol does not tell them."""
 
 
 def reply_of(classes: Sequence[int], probabilities: Sequence[float]) -> Reply:

@@ -1,41 +1,23 @@
 """The report as one self-contained page."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from html import escape
-from pathlib import Path
 
+from convserve._pages import Table, heading, page, paragraphs, side_by_side, table
+from convserve._pages.charts import line_chart
 from convserve.bench import text
-from convserve.bench.charts import line_chart
 from convserve.bench.report import PERCENTILES, Report
 
 
 def html_report(reports: Sequence[Report], findings: Iterable[str] = ()) -> str:
     """`findings` are shown at the top: a search's result, or thresholds that were missed."""
     served = "; ".join(sorted({name for report in reports for name in report.served}))
-    title = escape(f"Load test: {served or 'no answers'}")
-    style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
-    rows = [_row("th", text.COLUMNS), *(_row("td", text.cells(report)) for report in reports)]
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<style>{style}</style>
-<h1>{title}</h1>
-{_paragraphs(findings, "finding")}
-<div class="table"><table>{"".join(rows)}</table></div>
-<div class="charts">{"".join(_overview([r for r in reports if r.latency_ms]))}</div>
-{"".join(map(_section, reports))}
-</html>
-"""
-
-
-def _row(tag: str, cells: Iterable[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-
-def _paragraphs(lines: Iterable[str], kind: str) -> str:
-    return "".join(f'<p class="{kind}">{escape(line)}</p>' for line in lines)
+    parts = [
+        paragraphs(findings, "finding"),
+        table(Table("Runs", text.COLUMNS, [text.cells(report) for report in reports])),
+        side_by_side(_overview([report for report in reports if report.latency_ms])),
+        *map(_section, reports),
+    ]
+    return page(f"Load test: {served or 'no answers'}", parts)
 
 
 def _overview(reports: Sequence[Report]) -> Iterator[str]:
@@ -70,13 +52,9 @@ def _section(report: Report) -> str:
         "mean": [(p.start_s, p.mean_latency_ms) for p in timeline if p.mean_latency_ms],
         "max": [(p.start_s, p.max_latency_ms) for p in timeline if p.max_latency_ms],
     }
-    parts = [
-        f"<h2>{escape(report.load)}</h2>",
-        _paragraphs(text.problems(report), "problem"),
-        _paragraphs(text.details(report), "detail"),
-        '<div class="charts">',
+    charts = [
         line_chart("Throughput over time", "seconds", "images a second", throughput),
         line_chart("Latency over time", "seconds, when the call was due", "latency, ms", latency),
-        "</div>",
     ]
-    return "".join(parts)
+    words = paragraphs(text.problems(report), "problem") + paragraphs(text.details(report))
+    return heading(report.load) + words + side_by_side(charts)

@@ -8,11 +8,13 @@ from urllib.parse import quote
 
 import grpc
 
+from convserve._transport import wire
+from convserve._transport.route import Route
 from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, rivals
 from convserve.bench.transports import grpc_method, http_path
+from convserve.classes import ALL_CLASSES, WHITE_DOT, in_class_order
 from convserve.errors import InvalidImageError
-from convserve.route import Route
-from convserve_proto import MAX_MESSAGE_BYTES, SERVICE_NAME
+from convserve_proto import DEFAULT_TOP_K, MAX_MESSAGE_BYTES, SERVICE_NAME
 from convserve_proto.v1 import classifier_pb2 as pb
 
 _STATUS_NAMES = {status.value[0]: status.name for status in grpc.StatusCode}
@@ -24,11 +26,15 @@ class GrpcEndpoint:
 
     route: Route
     model: str | None
+    version: int | None
     batched: bool
     pixels: int | None = None  # The side of square RGB pixels, if that is what images are.
 
     def encode(self, images: Sequence[bytes]) -> bytes:
-        query, messages = pb.Query(model=self.model), [self._message(data) for data in images]
+        query, messages = (
+            pb.Query(model=self.model, version=self.version),
+            [self._message(data) for data in images],
+        )
         request = (
             pb.ClassifyBatchRequest(query=query, images=messages)
             if self.batched
@@ -40,6 +46,14 @@ class GrpcEndpoint:
                 "Send fewer in each."
             )
         return request.SerializeToString()
+
+    async def class_names(self, timeout: float) -> list[str] | None:
+        query = pb.Query(model=self.model, version=self.version, top_k=ALL_CLASSES)
+        request = pb.ClassifyRequest(query=query, image=pb.Image(encoded=WHITE_DOT))
+        async with grpc_method(self.route, f"/{SERVICE_NAME}/Classify") as call:
+            if isinstance(response := await call(request.SerializeToString(), timeout), Failure):
+                raise wire.status_error(str(self.route), *response)
+        return _names(pb.Classification.FromString(response))
 
     def _message(self, data: bytes) -> pb.Image:
         if side := self.pixels:
@@ -69,6 +83,7 @@ class GrpcEndpoint:
 class HttpEndpoint:
     route: Route
     model: str
+    version: int | None
 
     def encode(self, images: Sequence[bytes]) -> bytes:
         if len(images) != 1:
@@ -80,10 +95,28 @@ class HttpEndpoint:
         async def send(request: bytes, timeout: float) -> Outcomes:
             if isinstance(response := await call(request, timeout, {}), Failure):
                 return response
-            return [_reply(pb.Classification(**json.loads(response[0])))]
+            return [_reply(_from_json(response[0]))]
 
-        async with http_path(self.route, f"/v1/models/{quote(self.model, '')}/classify") as call:
+        async with http_path(self.route, self._path(DEFAULT_TOP_K)) as call:
             yield send
+
+    async def class_names(self, timeout: float) -> list[str] | None:
+        async with http_path(self.route, self._path(ALL_CLASSES)) as call:
+            if isinstance(response := await call(WHITE_DOT, timeout, {}), Failure):
+                raise wire.status_error(str(self.route), *response)
+        return _names(_from_json(response[0]))
+
+    def _path(self, top_k: int) -> str:
+        options = f"version={self.version or 0}&top_k={top_k}"
+        return f"/v1/models/{quote(self.model, '')}/classify?{options}"
+
+
+def _from_json(text: bytes) -> pb.Classification:
+    return pb.Classification(**json.loads(text))
+
+
+def _names(message: pb.Classification) -> list[str]:
+    return in_class_order((each.index, each.label) for each in message.predictions)
 
 
 def _reply(message: pb.Classification) -> Reply:
@@ -91,7 +124,6 @@ def _reply(message: pb.Classification) -> Reply:
     return Reply(
         best.index,
         rivals((p.index, p.probability) for p in message.predictions),
-        best.label,
         (message.model, message.version, message.precision, message.device),
         message.batch_size,
         (timing.queue_ms, timing.decode_ms, timing.inference_ms),

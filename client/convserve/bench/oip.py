@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
-from convserve import wire
+from convserve._transport import wire
+from convserve._transport.route import Route
 from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, reply_of
 from convserve.bench.transports import grpc_method, http_path
 from convserve.bench.workload import imagenet_tensor
 from convserve.errors import ConvserveError
-from convserve.route import Route
 from convserve_proto import OIP_HEADER_LENGTH, OIP_SERVICE_NAME, byte_tensors
 from convserve_proto.v1 import oip_pb2 as pb
 
@@ -35,13 +35,16 @@ class _Input(NamedTuple):
 class OipEndpoint:
     route: Route
     model: str
+    version: str  # Empty for the server's choice.
     over_http: bool
     input: _Input
 
     @classmethod
-    async def discover(cls, route: Route, model: str, over_http: bool, timeout: float) -> Self:
+    async def discover(
+        cls, route: Route, model: str, version: str, over_http: bool, timeout: float
+    ) -> Self:
         """Takes the model's BYTES input if it has one, and otherwise its FP32 image."""
-        inputs = await (_http_inputs if over_http else _grpc_inputs)(route, model, timeout)
+        inputs = await (_http_inputs if over_http else _grpc_inputs)(route, model, version, timeout)
         if isinstance(inputs, Failure):
             raise wire.status_error(str(route), *inputs)
         files = [each for each in inputs if each.datatype == "BYTES"]
@@ -55,7 +58,10 @@ class OipEndpoint:
                 f"{model} has no input that the tester can fill: BYTES, or FP32 [N, 3, height, "
                 f"width]. It has {[tuple(each) for each in inputs]}."
             )
-        return cls(route, model, over_http, (files + tensors)[0])
+        return cls(route, model, version, over_http, (files + tensors)[0])
+
+    async def class_names(self, timeout: float) -> None:
+        return None
 
     def encode(self, images: Sequence[bytes]) -> bytes:
         """The first two bytes are the number of images."""
@@ -72,7 +78,10 @@ class OipEndpoint:
             request = byte_tensors.pack([text.encode(), raw])
         else:
             message = pb.InferRequest(
-                model_name=self.model, inputs=[tensor], raw_input_contents=[raw]
+                model_name=self.model,
+                model_version=self.version,
+                inputs=[tensor],
+                raw_input_contents=[raw],
             )
             request = message.SerializeToString()
         return len(images).to_bytes(2) + request
@@ -92,28 +101,36 @@ class OipEndpoint:
             return _replies(_http_outputs(*response), int.from_bytes(request[:2]))
 
         if self.over_http:
-            async with http_path(self.route, f"{_model_path(self.model)}/infer") as post:
+            async with http_path(
+                self.route, f"{_model_path(self.model, self.version)}/infer"
+            ) as post:
                 yield over_http
         else:
             async with grpc_method(self.route, f"/{OIP_SERVICE_NAME}/ModelInfer") as infer:
                 yield over_grpc
 
 
-def _model_path(model: str) -> str:
-    return f"/v2/models/{quote(model, '')}"
+def _model_path(model: str, version: str) -> str:
+    return f"/v2/models/{quote(model, '')}" + (f"/versions/{version}" if version else "")
 
 
-async def _grpc_inputs(route: Route, model: str, timeout: float) -> list[_Input] | Failure:
+async def _grpc_inputs(
+    route: Route, model: str, version: str, timeout: float
+) -> list[_Input] | Failure:
     async with grpc_method(route, f"/{OIP_SERVICE_NAME}/ModelMetadata") as call:
-        reply = await call(pb.ModelRequest(name=model).SerializeToString(), timeout)
+        reply = await call(
+            pb.ModelRequest(name=model, version=version).SerializeToString(), timeout
+        )
     if isinstance(reply, Failure):
         return reply
     inputs = pb.ModelMetadata.FromString(reply).inputs
     return [_Input(each.name, each.datatype, list(each.shape)) for each in inputs]
 
 
-async def _http_inputs(route: Route, model: str, timeout: float) -> list[_Input] | Failure:
-    async with http_path(route, _model_path(model)) as get:
+async def _http_inputs(
+    route: Route, model: str, version: str, timeout: float
+) -> list[_Input] | Failure:
+    async with http_path(route, _model_path(model, version)) as get:
         reply = await get(None, timeout, {})
     if isinstance(reply, Failure):
         return reply

@@ -65,7 +65,9 @@ class Thresholds:
         if (share := report.errors / (report.images + report.errors)) > self.max_error_share:
             found.append(f"{share:.2%} of images failed, over {self.max_error_share:.2%}.")
         if self.min_top1 is not None and report.top1 is None:
-            found.append("Top-1 can't be checked: the images have no labels.txt.")
+            found.append("Top-1 can't be checked: the images have no labels that fit the model.")
+        elif self.min_top1 is not None and report.top1_images < report.labelled_images:
+            found.append("Top-1 can't be checked on part of the images. Leave `judge_all` on.")
         elif self.min_top1 and report.top1 is not None and report.top1 < self.min_top1:
             found.append(f"Top-1 is {report.top1:.2%}, under {self.min_top1:.2%}.")
         if report.changed_answers:

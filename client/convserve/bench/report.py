@@ -34,6 +34,8 @@ class Report:
     error_examples: dict[str, str]
 
     top1: float | None  # Each image counts once.
+    top1_images: int
+    labelled_images: int
     distinct_images: int
     changed_answers: list[str]
 

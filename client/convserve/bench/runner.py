@@ -13,9 +13,12 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from convserve import wire
+from convserve._transport import wire
+from convserve._transport.route import DEFAULT_TARGET, Route, Tls
+from convserve.arguments import DEFAULT_TIMEOUT
 from convserve.bench.endpoint import Endpoint, Failure, Reply
 from convserve.bench.generator import Share, generate
+from convserve.bench.judging import Judge
 from convserve.bench.native import GrpcEndpoint, HttpEndpoint
 from convserve.bench.oip import OipEndpoint
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop, Thresholds
@@ -23,9 +26,9 @@ from convserve.bench.report import Report
 from convserve.bench.search import next_rate
 from convserve.bench.summary import summarise
 from convserve.bench.tally import Tally
-from convserve.bench.workload import load_samples
+from convserve.bench.workload import built_in_images, load_samples
 from convserve.errors import ConvserveError
-from convserve.route import DEFAULT_TARGET, Route, Tls
+from convserve_proto.files.labelled import read_image_set
 
 Protocol = Literal["grpc", "http", "oip-grpc", "oip-http"]
 T = TypeVar("T")
@@ -46,6 +49,9 @@ class Status(NamedTuple):
 class Bench:
     """Tests one model on one server. With more than one process, guard your script's main code
     with `if __name__ == "__main__"`, as for any use of multiprocessing.
+
+    With `judge_all`, every labelled image is sent once before any load, for top-1. Without it,
+    top-1 is of the images that a run happens to reach.
     """
 
     def __init__(
@@ -53,15 +59,17 @@ class Bench:
         target: str | Endpoint = DEFAULT_TARGET,
         model: str | None = None,
         *,
+        version: int | None = None,
         protocol: Protocol = "grpc",
         tls: Tls | bool | None = None,
         api_key: str | None = None,
         images: str | os.PathLike[str] | None = None,
+        judge_all: bool = True,
         images_per_call: int = 1,
         pixels: int | None = None,
         duration: float = 10,
         warmup: float = 1,
-        timeout: float = wire.DEFAULT_TIMEOUT,
+        timeout: float = DEFAULT_TIMEOUT,
         processes: int = 1,
         on_status: Callable[[Status], None] = lambda status: None,
     ) -> None:
@@ -75,15 +83,19 @@ class Bench:
             self._endpoint = target
         elif protocol == "grpc":
             route = Route(target, tls, api_key)
-            self._endpoint = GrpcEndpoint(route, model, images_per_call > 1, pixels)
+            self._endpoint = GrpcEndpoint(route, model, version, images_per_call > 1, pixels)
         elif not model or pixels:
             raise ValueError(f"The protocol {protocol} needs a model's name, and takes no pixels.")
         elif protocol == "http":
-            self._endpoint = HttpEndpoint(Route(target, tls, api_key), model)
+            self._endpoint = HttpEndpoint(Route(target, tls, api_key), model, version)
         else:
             route, over_http = Route(target, tls, api_key), protocol == "oip-http"
-            self._endpoint = _wait_for(OipEndpoint.discover(route, model, over_http, timeout))
-        self._samples = load_samples(Path(images) if images else None, pixels)
+            pinned = str(version or "")
+            self._endpoint = _wait_for(
+                OipEndpoint.discover(route, model, pinned, over_http, timeout)
+            )
+        image_set = read_image_set(Path(images)) if images else built_in_images()
+        self._samples = load_samples(image_set, pixels)
         self._images_per_call, self._processes = images_per_call, processes
         self._duration, self._warmup, self._timeout = duration, warmup, timeout
         self._on_status = on_status
@@ -97,6 +109,9 @@ class Bench:
             if (size := size + len(request)) > _MAX_REQUEST_BYTES:
                 break
         self._reference = _wait_for(self._reference_answers())
+        self._judge = _wait_for(Judge.of(image_set, self._endpoint, timeout))
+        if judge_all:
+            _wait_for(self._judge.ask_about_all(self._endpoint, pixels, timeout))
 
     def run(self, load: Load) -> Report:
         """Ctrl-C ends it early, with `interrupted` set in the report."""
@@ -115,7 +130,7 @@ class Bench:
                         pipe.send("stop")
                 self._follow(pipes, finished, load, origin)
         tally.merge(finished.values())
-        return summarise(tally, load, self._samples, self._images_per_call, seconds)
+        return summarise(tally, load, self._samples, self._judge, self._images_per_call, seconds)
 
     def sweep(self, loads: Iterable[Load]) -> Iterator[Report]:
         """Runs each load in turn, and stops after a run that was interrupted."""
@@ -207,5 +222,10 @@ class Bench:
 
 
 def _wait_for(work: Coroutine[Any, Any, T]) -> T:
-    with ThreadPoolExecutor(1) as thread:  # The caller's own thread may be running a loop.
-        return thread.submit(asyncio.run, work).result()
+    """In a thread, as the caller's own may be running a loop. Ctrl-C cancels the work."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(work)
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from convserve.bench.endpoint import Reply
+from convserve.bench.judging import Judge
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop
 from convserve.bench.report import PERCENTILES, Interval, Report
 from convserve.bench.tally import Slice, Tally
@@ -14,17 +14,15 @@ _CALLS_FOR_P99 = 100
 
 
 def summarise(
-    tally: Tally, load: Load, samples: Sequence[Sample], images_per_call: int, seconds: float
+    tally: Tally,
+    load: Load,
+    samples: Sequence[Sample],
+    judge: Judge,
+    images_per_call: int,
+    seconds: float,
 ) -> Report:
     """`seconds` is how long was measured, which is short of the duration after Ctrl-C."""
-    marks = [
-        _is_right(reply, label)
-        for number, reply in tally.answers.items()
-        if (label := samples[number].label) is not None
-        and (reply.label or label.isdigit())  # Some protocols give only the class's number.
-    ]
-    if samples[0].by_folder and not any(marks):
-        marks = []
+    marks = judge.marks({samples[n].path: reply.best for n, reply in tally.answers.items()})
     arrived = sum(part.answers for part in tally.slices.values())
     return Report(
         load=str(load),
@@ -45,19 +43,16 @@ def summarise(
         errors_by_status=dict(tally.errors),
         error_examples=tally.examples,
         top1=sum(marks) / len(marks) if marks else None,
+        top1_images=len(marks),
+        labelled_images=len(judge.truth),
         distinct_images=len(tally.answers),
         changed_answers=sorted(samples[number].name for number in tally.changed),
         stages_ms=_stages(tally),
         batch_sizes=dict(sorted(tally.batch_sizes.items())),
         tester_cores=round(sum(tally.cores_used), 2),
-        warnings=list(_warnings(tally)),
+        warnings=[*judge.warnings, *_warnings(tally)],
         timeline=list(_timeline(tally, seconds)),
     )
-
-
-def _is_right(reply: Reply, label: str) -> bool:
-    """As in calibration, a label is a class's name, or its number where names are not numbers."""
-    return label == reply.label or (label == str(reply.best) and not reply.label.isdigit())
 
 
 def _stages(tally: Tally) -> dict[str, float]:

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 import grpc
 
+from convserve._transport.route import Route
 from convserve.bench.endpoint import Failure
 from convserve.errors import ConvserveError
-from convserve.route import Route
 from convserve_proto import OIP_HEADER_LENGTH
 
 _HTTP_STATUSES = {

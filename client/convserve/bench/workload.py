@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from convserve.errors import ConvserveError, InvalidImageError
 from convserve.images import read_file
-from convserve_proto.datasets import LABELS_FILE, labelled_images, read_class_names
+from convserve_proto.files.labelled import ImageSet
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -19,25 +19,32 @@ _MAX_IMAGES, _MAX_BYTES = 10_000, 256 * 2**20
 
 
 class Sample(NamedTuple):
-    name: str
+    path: Path
     data: bytes
-    label: str | None
-    by_folder: bool = False  # The label is its subfolder's name, which may be no class at all.
+
+    @property
+    def name(self) -> str:
+        return self.path.name if self.path == _BUILT_IN else str(self.path)
 
 
-def load_samples(folder: Path | None, pixels: int | None = None) -> list[Sample]:
+def built_in_images() -> ImageSet:
+    return ImageSet(_BUILT_IN.parent, [_BUILT_IN], [""], None)
+
+
+def load_samples(images: ImageSet, pixels: int | None = None) -> list[Sample]:
     """In a seeded random order, so that a short run, or part of a large folder, is a fair mix."""
-    files = labelled_images(folder, read_class_names(folder)) if folder else [(_BUILT_IN, None)]
-    by_folder = folder is not None and not (folder / LABELS_FILE).exists()
-    random.Random(0).shuffle(files)
-    samples, size = [], 0
-    for path, label in files[:_MAX_IMAGES]:
-        data = read_file(path)
-        data = _fitted(data, pixels, pixels).tobytes() if pixels else data
-        samples.append(Sample(str(path) if folder else path.name, data, label, by_folder))
-        if (size := size + len(data)) > _MAX_BYTES:
+    paths, samples, size = images.paths.copy(), [], 0
+    random.Random(0).shuffle(paths)
+    for path in paths[:_MAX_IMAGES]:
+        samples.append(Sample(path, prepared(path, pixels)))
+        if (size := size + len(samples[-1].data)) > _MAX_BYTES:
             break
     return samples
+
+
+def prepared(path: Path, pixels: int | None) -> bytes:
+    data = read_file(path)
+    return _fitted(data, pixels, pixels).tobytes() if pixels else data
 
 
 def imagenet_tensor(data: bytes, height: int, width: int) -> bytes:

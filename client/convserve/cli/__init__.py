@@ -9,15 +9,16 @@ import click
 
 from convserve.cli.bench import bench
 from convserve.cli.classify import classify
+from convserve.cli.evaluate import evaluate
 from convserve.cli.export import export
 from convserve.cli.inspect import inspect
 from convserve.cli.serve import serve
+from convserve.cli.signals import Interrupted, interrupt_on_signals
 from convserve.cli.terminal import printable
 from convserve.cli.train import train
 from convserve.errors import ConvserveError
 from convserve_models.errors import ModelError
-from convserve_proto.credentials import CredentialsError
-from convserve_proto.datasets import DatasetError
+from convserve_proto.files.errors import CredentialsError, DatasetError
 from convserve_server.errors import ServeError
 
 
@@ -26,6 +27,8 @@ class _Commands(click.Group):
         """Shows what a user can mend as one message. Only a bug gets a traceback."""
         try:
             return super().invoke(ctx)
+        except Interrupted as interrupt:
+            sys.exit(interrupt.exit_code)
         except (ConvserveError, CredentialsError, DatasetError, ModelError, ServeError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
@@ -36,11 +39,12 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[bench, classify, export, inspect, serve, train],
+    commands=[bench, classify, evaluate, export, inspect, serve, train],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="convserve")
 def main() -> None:
-    """Export CNN image classifiers from PyTorch, serve them over gRPC, and call them."""
+    """Export CNN image classifiers from PyTorch, and run, judge or serve them."""
+    interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -11,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from convserve.cli.connection import connection_options
+from convserve.arguments import DEFAULT_TIMEOUT
+from convserve.cli.connection import CONNECTION_NAMES, add_connection_options, connection_from
+from convserve.cli.options import SECONDS, OutputFile, model_option, version_option
 from convserve.cli.terminal import printable
-from convserve.wire import DEFAULT_TIMEOUT
 from convserve_proto import MAX_IMAGES_PER_MESSAGE
 
 if TYPE_CHECKING:
     from convserve.bench import Load, Report
 
 _DEFAULT_CONCURRENCY = 8
-_SECONDS = click.FloatRange(0, 1e6, min_open=True)
 _INTERRUPTED = 130
 
 
@@ -47,19 +46,20 @@ def _latency_limits(
 
 
 @click.command()
-@connection_options
+@add_connection_options
 @click.option(
     "--protocol",
     type=click.Choice(["grpc", "http", "oip-grpc", "oip-http"]),
     default="grpc",
     help="oip is the Open Inference Protocol, of this server or of any other.",
 )
-@click.option("--model", metavar="NAME", help="Needed only if the server has several.")
+@model_option
+@version_option
 @click.option(
     "--images",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(exists=True, path_type=Path),
     metavar="DIR",
-    help="What to send; by default one built-in photo. With a labels.txt, top-1 is checked.",
+    help="What to send; by default one built-in photo. With labels, top-1 is given.",
 )
 @click.option(
     "--concurrency",
@@ -93,7 +93,7 @@ def _latency_limits(
     metavar="SIDE",
     help="Send each image as square raw pixels, which need no decoding.",
 )
-@click.option("--duration", type=_SECONDS, metavar="SECONDS", default=10.0, help="Of each run.")
+@click.option("--duration", type=SECONDS, metavar="SECONDS", default=10.0, help="Of each run.")
 @click.option(
     "--warmup",
     type=click.FloatRange(0, 1e6),
@@ -102,7 +102,7 @@ def _latency_limits(
     help="Unmeasured load before each run.",
 )
 @click.option(
-    "--timeout", type=_SECONDS, metavar="SECONDS", default=DEFAULT_TIMEOUT, help="Of each call."
+    "--timeout", type=SECONDS, metavar="SECONDS", default=DEFAULT_TIMEOUT, help="Of each call."
 )
 @click.option(
     "--processes",
@@ -136,16 +136,15 @@ def _latency_limits(
     "--min-top1",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="Fail below this top-1 accuracy.",
+    help="Fail below this top-1 accuracy. Every image is then judged, before the load.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 @click.option(
     "--html",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    type=OutputFile(),
     help="Also write a self-contained report with charts.",
 )
 def bench(
-    connection: dict[str, Any],
     concurrency: list[int],
     rate: list[float],
     find_rate: bool,
@@ -179,9 +178,8 @@ def bench(
         raise click.UsageError(
             "--find-rate needs --max-latency, as in p99=100, and takes no --min-throughput."
         )
-    if html and not os.access(html.parent, os.W_OK):
-        raise click.BadParameter(f"{html.parent} is not a writable folder.", param_hint="--html")
 
+    connection = connection_from(**{name: settings.pop(name) for name in CONNECTION_NAMES})
     reports: list[Report] = []
     interrupted = False
     with status_line(settings["duration"]) as on_status:
@@ -194,7 +192,9 @@ def bench(
             )
             loads: list[Load] = [OpenLoop(per_s, arrivals) for per_s in rate]
             loads = loads or [ClosedLoop(n) for n in concurrency or [_DEFAULT_CONCURRENCY]]
-            tester = Bench(**connection, **settings, on_status=on_status)
+            tester = Bench(
+                **connection, **settings, judge_all=min_top1 is not None, on_status=on_status
+            )
         except ValueError as error:
             raise click.UsageError(printable(str(error))) from error
         try:

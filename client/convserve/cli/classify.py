@@ -1,21 +1,23 @@
 """`convserve classify`"""
 
 import contextlib
-import dataclasses
-import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
-from convserve import Client, ConvserveError, Result
-from convserve.cli.connection import connection_options
-from convserve.cli.terminal import TerminalProgress, printable
-from convserve.wire import DEFAULT_TIMEOUT
+from convserve import Result
+from convserve.cli import options
+from convserve.cli.classify_csv import CsvReport
+from convserve.cli.classify_display import JsonReport, TableReport
+from convserve.cli.place import Place, place_options
+from convserve.cli.signals import uninterrupted
+from convserve.cli.terminal import TerminalProgress
 from convserve_proto import DEFAULT_TOP_K
-from convserve_proto.datasets import find_images
+from convserve_proto.files.images import find_images
+
+_MAX_CSV_TOP_K = 8000  # Spreadsheets have 16,384 columns.
 
 
 @click.command()
@@ -26,53 +28,71 @@ from convserve_proto.datasets import find_images
     required=True,
     type=click.Path(readable=False, path_type=Path),
 )
-@connection_options
-@click.option("--model", metavar="NAME", help="Needed only if the server has several.")
-@click.option(
-    "--version",
-    type=click.IntRange(1, 2**32 - 1),
-    metavar="N",
-    help="The model's version; by default the highest.",
-)
+@place_options
 @click.option(
     "--top-k",
     type=click.IntRange(min=1),
     metavar="N",
-    default=DEFAULT_TOP_K,
-    help="Labels for each image.",
+    help=f"Labels for each image; by default {DEFAULT_TOP_K}, or 1 with --csv.",
 )
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, 1e6, min_open=True),
-    metavar="SECONDS",
-    default=DEFAULT_TIMEOUT,
-    help="The longest wait for each next answer.",
-)
+@options.timeout_option
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, an object for each file.")
+@click.option("--csv", type=options.OutputFile(), help="Write a row for each file to this file.")
+@click.option("--resume", is_flag=True, help="Add the files that --csv does not list yet.")
+@click.option("--force", is_flag=True, help="Replace the --csv file if it exists.")
 def classify(
     paths: Sequence[Path],
-    connection: dict[str, Any],
-    model: str | None,
-    version: int | None,
-    top_k: int,
+    place: Place,
+    top_k: int | None,
     timeout: float,
     as_json: bool,
+    csv: Path | None,
+    resume: bool,
+    force: bool,
 ) -> None:
     """Classify image files, and the images in folders and their subfolders.
 
     A file that can't be read is reported in its place, and the exit code is then 1.
     """
-    # A named file is sent whatever its suffix. One that is missing fails later, in its turn.
-    files = [file for path in paths for file in (find_images(path) if path.is_dir() else [path])]
-    progress, started = TerminalProgress(), time.perf_counter()
-    report = _JsonReport() if as_json else _TableReport(files)
-    failed, ran = 0, ""
-    with Client(**connection) as client, contextlib.closing(report):
-        outcomes = client.classify_many(
-            files, model, version=version, top_k=top_k, timeout=timeout, return_exceptions=True
+    if (resume or force) and not csv:
+        raise click.UsageError("--resume and --force need --csv FILE.")
+    if resume and force:
+        raise click.UsageError("Give --resume or --force, not both.")
+    top_k = top_k or (1 if csv else DEFAULT_TOP_K)
+    if csv and top_k > _MAX_CSV_TOP_K:
+        raise click.UsageError(f"--csv takes a --top-k of up to {_MAX_CSV_TOP_K:,}. Use --json.")
+    progress, failed, ran = TerminalProgress(), 0, ""
+    with contextlib.ExitStack() as stack:
+        reports: list[CsvReport | JsonReport | TableReport] = []
+        if as_json:
+            reports.append(stack.enter_context(contextlib.closing(JsonReport())))
+        table = csv and stack.enter_context(
+            contextlib.closing(CsvReport(csv, top_k, resume, force))
         )
+        # A named file is taken whatever its suffix. One that is missing fails later, in its turn.
+        files = [f for path in paths for f in (find_images(path) if path.is_dir() else [str(path)])]
+        if table:
+            reports.append(table)
+            if table.rows_before or len(paths) > 1:  # One folder gives each file once.
+                files = table.missing(files)
+            if table.rows_before:
+                progress.say(f"{csv} has {table.rows_before:,} files, and {len(files):,} are left.")
+        reports = reports or [TableReport(files)]
+
+        classifier, started = stack.enter_context(place.open()), time.perf_counter()
+        outcomes = classifier.classify_many(
+            files,
+            place.model,
+            version=place.version,
+            top_k=top_k,
+            timeout=timeout,
+            return_exceptions=True,
+        )
+        stack.enter_context(contextlib.closing(outcomes))
         for file, outcome in zip(progress.track(files, "Classifying"), outcomes, strict=True):
-            report.add(file, outcome)
+            with uninterrupted():
+                for report in reports:
+                    report.add(file, outcome)
             if isinstance(outcome, Result):
                 ran = f" with {outcome.model} ({outcome.precision} on {outcome.device})"
             else:
@@ -80,47 +100,7 @@ def classify(
 
     summary = f"Classified {len(files) - failed} of {len(files)}{ran}"
     progress.say(f"{summary} in {time.perf_counter() - started:.2f} s.")
+    if table and (failed := failed + table.errors_before):
+        raise click.ClickException(f"{failed} could not be classified. {csv} has the reasons.")
     if failed:
         raise click.ClickException(f"{failed} could not be classified.")
-
-
-class _TableReport:
-    """Prints rows as they come, so that memory stays flat and a long run can be followed."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._width = min(60, max(len("File"), *(len(str(file)) for file in files)))
-        self._header = f"{'File':{self._width}}  Probability  Label\n"
-
-    def add(self, file: Path, outcome: Result | ConvserveError) -> None:
-        if isinstance(outcome, Result):
-            cells = [(f"{p.probability:.1%}", p.label) for p in outcome.predictions]
-        else:
-            cells = [("error", str(outcome))]
-        name = printable(str(file))
-        width = max(self._width, len(name))
-        rows = (
-            f"{'' if n else name:{width}}  {value:>11}  {printable(text)}"
-            for n, (value, text) in enumerate(cells)
-        )
-        print(self._header + "\n".join(rows), flush=True)
-        self._header = ""
-
-    def close(self) -> None:
-        pass
-
-
-class _JsonReport:
-    """One object a line. The list is closed even if the run is cut short."""
-
-    def __init__(self) -> None:
-        self._last = "["
-
-    def add(self, file: Path, outcome: Result | ConvserveError) -> None:
-        fields = (
-            dataclasses.asdict(outcome) if isinstance(outcome, Result) else {"error": str(outcome)}
-        )
-        print(self._last if self._last == "[" else f"{self._last},")
-        self._last = json.dumps({"file": str(file), **fields})
-
-    def close(self) -> None:
-        print(f"{self._last}\n]")

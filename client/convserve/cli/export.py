@@ -1,22 +1,14 @@
 """`convserve export`"""
 
-import re
-import signal
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from convserve.cli.extras import require
+from convserve.cli.options import height_and_width
 from convserve.cli.terminal import TerminalProgress
-from convserve_proto.datasets import read_class_names
-
-
-def height_and_width(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([0-9]+)(?:[x,]([0-9]+))?", text)):
-        raise ValueError(f"{text!r} is not a size such as 224 or 192x256.")
-    return int(match[1]), int(match[2] or match[1])
+from convserve_models.choices import parse_model, require
+from convserve_proto.files.class_names import read_class_names
 
 
 def numbers(text: str) -> tuple[float, ...]:
@@ -76,9 +68,10 @@ def numbers(text: str) -> tuple[float, ...]:
 @click.option("--bgr", is_flag=True, help="The network takes blue first, as from OpenCV.")
 @click.option(
     "--calibrate",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(exists=True, path_type=Path),
     metavar="IMAGE_DIR",
-    help="Add an int8 variant, calibrated and checked on these images (116 or more).",
+    help="Add an int8 variant, calibrated and checked on these images (116 or more): a folder, or "
+    "a CSV file of path and label.",
 )
 @click.option(
     "--min-agreement",
@@ -123,30 +116,27 @@ def export(
         raise click.UsageError("--weights-key needs --weights.")
     if preprocessing["pixel_max"] != 1 and not (preprocessing["mean"] and preprocessing["std"]):
         raise click.UsageError("--pixel-max needs --mean and --std.")
-    is_onnx = model.lower().endswith(".onnx")
-    require("cpu", "onnx" if is_onnx else "timm" if model.startswith("timm:") else "export")
+    spec = parse_model(model)
+    require("cpu", spec.extra)
     from convserve_models.export import export_bundle
-    from convserve_models.export.classifier import Request
+    from convserve_models.export.classifier import SourceOptions
     from convserve_models.export.destination import check_destination
     from convserve_models.export.preprocessing import PreprocessingOptions
     from convserve_models.export.sources import load_classifier
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up.
     check_destination(out, force)  # Before a long download.
-    request = Request(
+    options = SourceOptions(
         weights=weights,
         weights_key=weights_key or "",
         labels=read_class_names(labels) if labels else None,
         preprocessing=PreprocessingOptions(**preprocessing),
     )
-    if name is None:
-        name = Path(model).stem if is_onnx else re.split("[:/]", model)[-1]
     progress = TerminalProgress()
     passed = export_bundle(
-        load_classifier(model, request, progress),
+        load_classifier(spec, options, progress),
         out,
         progress,
-        name=name,
+        name=spec.name if name is None else name,
         calibrate=calibrate,
         min_agreement=min_agreement,
         min_speedup=min_speedup,

@@ -1,20 +1,19 @@
 """`convserve serve`"""
 
 import logging
-import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
-from convserve.cli.extras import require
+from convserve.cli.options import EXISTING_FILE, device_option, precision_option
+from convserve_models.choices import require
 from convserve_models.errors import ModelError
 from convserve_proto import DEFAULT_HOST, DEFAULT_HTTP_PORT, DEFAULT_PORT
-from convserve_proto.credentials import KEY_VARIABLE, CredentialsError
+from convserve_proto.files.credentials import KEY_VARIABLE
+from convserve_proto.files.errors import CredentialsError
 from convserve_server.errors import ServeError
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0, 3600)
 
 
@@ -26,12 +25,6 @@ class _Port(click.IntRange):
                 "convserve. Pass --port, or set `enableServiceLinks: false` on the pod."
             )
         return super().convert(value, param, ctx)
-
-
-def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
-    if not re.fullmatch("auto|cpu|cuda(:[0-9]{1,3})?", value):
-        raise click.BadParameter(f"Use auto, cpu, cuda, or cuda:N for one GPU, not {value!r}.")
-    return value
 
 
 @click.command(context_settings={"auto_envvar_prefix": "CONVSERVE"})
@@ -50,19 +43,8 @@ def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
     metavar="N",
     help=f"For HTTP, probes and metrics; by default {DEFAULT_HTTP_PORT}, if that is free.",
 )
-@click.option(
-    "--device",
-    metavar="auto|cpu|cuda[:N]",
-    callback=_device,
-    default="auto",
-    help="auto takes CUDA where it works; cuda never falls back.",
-)
-@click.option(
-    "--precision",
-    type=click.Choice(["fp32", "fast"]),
-    default="fp32",
-    help="fp32 gives PyTorch's answers. fast takes int8 on a CPU and fp16 on CUDA.",
-)
+@device_option
+@precision_option
 @click.option(
     "--max-queue",
     type=click.IntRange(min=1),
@@ -84,14 +66,16 @@ def _device(ctx: click.Context, param: click.Parameter, value: str) -> str:
     default=30,
     help="Then give the calls in progress this long.",
 )
-@click.option("--tls-cert", type=_FILE, help="Serve both ports over TLS, with this PEM chain.")
-@click.option("--tls-key", type=_FILE, help="The certificate's private key.")
 @click.option(
-    "--tls-client-ca", type=_FILE, help="Require client certificates from this authority."
+    "--tls-cert", type=EXISTING_FILE, help="Serve both ports over TLS, with this PEM chain."
+)
+@click.option("--tls-key", type=EXISTING_FILE, help="The certificate's private key.")
+@click.option(
+    "--tls-client-ca", type=EXISTING_FILE, help="Require client certificates from this authority."
 )
 @click.option(
     "--api-key-file",
-    type=_FILE,
+    type=EXISTING_FILE,
     help=f"Require one of these keys, one on each line. Or set {KEY_VARIABLE}.",
 )
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
@@ -111,8 +95,9 @@ def serve(**options: Any) -> None:
     if not options["host"].strip():
         raise click.BadParameter("It is empty. Use 0.0.0.0 for all addresses.", param_hint="--host")
     require("cpu")
-    from convserve_server import app, logs
+    from convserve_server import app
     from convserve_server.settings import Settings
+    from convserve_server.telemetry import logs
 
     settings = Settings(**options)
     logs.configure(settings.log_format == "json", settings.log_requests)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from convserve.cli.extras import require
 from convserve.cli.terminal import TerminalProgress
+from convserve_models.choices import require
 
 
 @click.command()

@@ -1,1 +1,1 @@
-"""What a network costs, layer by layer: parameters, multiply-adds and measured time."""
+"""What a network costs, layer by layer: shapes, parameters and multiply-adds."""

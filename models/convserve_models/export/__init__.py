@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convserve_models.bundle import read_manifest
+from convserve_models.bundle.manifest import NAME_PATTERN, NAME_RULE, Manifest, Preprocessing
 from convserve_models.errors import ModelError
-from convserve_models.export.classifier import Classifier, Request
+from convserve_models.export.classifier import Classifier, SourceOptions
 from convserve_models.export.destination import staged
-from convserve_models.export.draft import TOLERANCES, Draft
 from convserve_models.export.fp16 import add_fp16
-from convserve_models.export.int8 import (
+from convserve_models.export.graph.plain import make_plain
+from convserve_models.export.int8.variant import (
     MIN_SPEEDUP,
     Int8Recipe,
     add_calibrated,
@@ -20,11 +21,10 @@ from convserve_models.export.int8 import (
     keep_if_faster,
 )
 from convserve_models.export.parity import BATCH_SIZES, check_against_source
-from convserve_models.export.plain import make_plain
 from convserve_models.export.preprocessing import PreprocessingOptions, as_options
-from convserve_models.manifest import NAME_PATTERN, NAME_RULE, Manifest, Preprocessing
+from convserve_models.export.samples import split_samples
+from convserve_models.export.writer import TOLERANCES, BundleWriter
 from convserve_models.progress import PrintedProgress, Progress
-from convserve_models.quantize.samples import split_samples
 
 if TYPE_CHECKING:
     from torch import nn
@@ -55,7 +55,7 @@ def export_module(
     preset, known = (preprocess, None) if isinstance(preprocess, str) else (None, preprocess)
     recipe = PreprocessingOptions(preset=preset).resolve(known, title)
     export_bundle(
-        module_classifier(copy.deepcopy(module), recipe, Request(labels=labels), title),
+        module_classifier(copy.deepcopy(module), recipe, SourceOptions(labels=labels), title),
         Path(out),
         PrintedProgress(),
         name=name,
@@ -88,26 +88,26 @@ def export_bundle(
         samples = calibrate and split_samples(calibrate, preprocessing, classifier.labels, progress)
         progress.say(f"Exporting {name} (weights' licence: {classifier.source.licence}).")
         progress.say(f"Preprocessing: {as_options(preprocessing)}")
-        draft, model = Draft(folder, classifier), classifier.network.to_onnx(preprocessing)
+        writer, model = BundleWriter(folder, classifier), classifier.network.to_onnx(preprocessing)
         if softmax_cut := make_plain(model, len(classifier.labels), classifier.bgr):
             progress.say("The network's final softmax is left to the server.")
-        draft.add("fp32", model)
-        distance = check_against_source(draft, softmax_cut)
+        writer.add("fp32", model)
+        distance = check_against_source(writer, softmax_cut)
         progress.say(
             f"FP32 matches {classifier.network.reference} at batch sizes "
             f"{', '.join(map(str, BATCH_SIZES))}: the logits differ by {distance:.1e}, and "
             f"{TOLERANCES['fp32']:.0e} is allowed."
         )
 
-        add_fp16(draft, progress)
+        add_fp16(writer, progress)
         recipe = None
         if samples:
-            recipe = add_calibrated(draft, model, samples, min_agreement, progress)
+            recipe = add_calibrated(writer, model, samples, min_agreement, progress)
         elif classifier.int8_recipe_file:
-            recipe = add_from_recipe(draft, model, classifier.int8_recipe_file, progress)
+            recipe = add_from_recipe(writer, model, classifier.int8_recipe_file, progress)
         if recipe:
-            keep_if_faster(draft, min_speedup, progress)
+            keep_if_faster(writer, min_speedup, progress)
         classifier.network.record_layers(preprocessing, folder)
-        draft.finish(name)
-    progress.say(f"Wrote {out} ({', '.join(draft.variants)}).")
+        writer.finish(name)
+    progress.say(f"Wrote {out} ({', '.join(writer.variants)}).")
     return recipe

@@ -7,15 +7,12 @@ from typing import Protocol
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from convserve_models.bundle import sha256_of
-from convserve_models.causes import summary
-from convserve_models.errors import ModelError
+from convserve_models.bundle.manifest import Preprocessing, Provenance
+from convserve_models.errors import ModelError, summary
 from convserve_models.export.preprocessing import PreprocessingOptions
-from convserve_models.manifest import Preprocessing, Source
-
-Floats = NDArray[np.float32]
+from convserve_models.inference.session import Floats
 
 NOT_STATED = "not stated"
 
@@ -42,13 +39,13 @@ class Classifier:
     network: Network
     preprocessing: Preprocessing
     labels: list[str]
-    source: Source
+    source: Provenance
     bgr: bool = False  # The network takes blue first. The bundle takes RGB all the same.
     int8_recipe_file: Path | None = None  # Made for these very weights and this preprocessing.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class SourceOptions:
     """What the user says about a model, beside its name."""
 
     weights: Path | None = None
@@ -60,7 +57,7 @@ class Request:
         self,
         network: Network,
         recipe: Preprocessing,
-        source: Source,
+        source: Provenance,
         known_labels: Sequence[str] | None = None,
     ) -> Classifier:
         """Tries the network on one image, which shows how many classes it has."""
@@ -75,9 +72,9 @@ class Request:
         return Classifier(network, recipe, names, source, self.preprocessing.bgr)
 
 
-def own_source(architecture: str, weights: Path) -> Source:
+def own_source(architecture: str, weights: Path) -> Provenance:
     checksum = sha256_of(weights)
-    return Source(
+    return Provenance(
         architecture=architecture, weights=weights.name, weights_sha256=checksum, licence=NOT_STATED
     )
 

@@ -5,34 +5,33 @@ import onnx
 from onnx import TensorProto, helper
 
 from convserve_models.errors import ModelError
-from convserve_models.export.draft import TOLERANCES, Draft, synthetic_images
-from convserve_models.export.graph import with_outputs
+from convserve_models.export.graph.rewriting import attribute, rebuilt
+from convserve_models.export.writer import TOLERANCES, BundleWriter, synthetic_images
+from convserve_models.inference.network import logit_distance
+from convserve_models.inference.session import LOGITS
 from convserve_models.progress import Progress
-from convserve_models.rewriting import attribute, rebuilt
-from convserve_models.runtime import logit_distance
 
 _IMAGES = 4
 # Real pictures may drive a layer harder than the synthetic ones do.
 _LARGEST_ACTIVATION = float(np.finfo(np.float16).max) / 8
 
 
-def add_fp16(draft: Draft, progress: Progress) -> None:
+def add_fp16(writer: BundleWriter, progress: Progress) -> None:
     """The CPU can show overflow and rounded weights. A server checks its own GPU's answers."""
-    plain = onnx.load(draft.folder / draft.variants["fp32"].plain_graph, load_external_data=False)
+    plain = onnx.load(writer.folder / writer.variants["fp32"].plain_graph, load_external_data=False)
     layers = [node.output[0] for node in plain.graph.node]
-    draft.add_graphs("fp16", _halved(plain), weights=draft.variants["fp32"].weights)
+    writer.add_graphs("fp16", _halved(plain), weights=writer.variants["fp32"].weights)
 
-    pixels = synthetic_images(_IMAGES, draft.classifier.preprocessing)
-    reference = draft.session("fp32").run_each(pixels)
-    graph = with_outputs(draft.folder / draft.variants["fp16"].pixels_graph, layers)
+    pixels = synthetic_images(_IMAGES, writer.classifier.preprocessing)
+    reference = writer.predictor("fp32").run_each(pixels)[LOGITS]
     try:
-        outputs = dict(zip(layers, draft.session("fp16", graph).outputs(pixels), strict=True))
+        outputs = writer.predictor("fp16", outputs=layers).run(pixels)
     except ModelError:
         progress.say("No fp16 variant: some of the network's operators take only FP32.")
-        draft.remove("fp16")
+        writer.remove("fp16")
         return
     peak = np.max([np.abs(v.astype(np.float32)).max(initial=0) for v in outputs.values()])
-    distance, allowed = logit_distance(outputs["logits"], reference), TOLERANCES["fp16"] / 2
+    distance, allowed = logit_distance(outputs[LOGITS], reference), TOLERANCES["fp16"] / 2
     if not peak <= _LARGEST_ACTIVATION:
         progress.say(f"No fp16 variant: activations reach {peak:.3g}, too near its limit of 65504.")
     elif not distance <= allowed:
@@ -42,7 +41,7 @@ def add_fp16(draft: Draft, progress: Progress) -> None:
     else:
         progress.say(f"fp16 differs from FP32 by {distance:.1e}, and {allowed:g} is allowed.")
         return
-    draft.remove("fp16")
+    writer.remove("fp16")
 
 
 def _halved(plain: onnx.ModelProto) -> onnx.ModelProto:

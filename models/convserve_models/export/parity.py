@@ -1,25 +1,22 @@
 """Running the saved FP32 graphs against the network that they came from."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from convserve_models.causes import summary
-from convserve_models.errors import ModelError
-from convserve_models.export.draft import Draft, synthetic_images
+from convserve_models.errors import ModelError, summary
+from convserve_models.export.writer import BundleWriter, synthetic_images
 from convserve_models.imaging import normalised
-from convserve_models.quantize.sensitivity import log_softmax
-from convserve_models.runtime import MAX_BATCH, Logits, logit_distance
+from convserve_models.inference.heads import log_softmax
+from convserve_models.inference.network import logit_distance
+from convserve_models.inference.session import LOGITS, MAX_BATCH, Floats
 
 BATCH_SIZES = (1, 3, MAX_BATCH)
 _DISTINCT_IMAGES = 5  # Larger batches repeat them, which spares the source most of the work.
 _LEAST_LOG = -60  # Probabilities soon underflow below this, and their logits are lost.
 
 
-def check_against_source(draft: Draft, softmax_cut: bool) -> float:
+def check_against_source(writer: BundleWriter, softmax_cut: bool) -> float:
     """Returns the largest distance, or raises if it is past the FP32 tolerance."""
-    classifier, variant = draft.classifier, draft.variants["fp32"]
+    classifier, variant = writer.classifier, writer.variants["fp32"]
     recipe, source = classifier.preprocessing, classifier.network.reference
     pixels = synthetic_images(_DISTINCT_IMAGES, recipe)
     floats = normalised(pixels, recipe)
@@ -36,23 +33,21 @@ def check_against_source(draft: Draft, softmax_cut: bool) -> float:
             )
         reference = np.log(reference.clip(min=np.exp(_LEAST_LOG)))
 
-    def distance(logits: Logits, expected: Logits) -> float:
+    def distance(logits: Floats, expected: Floats) -> float:
         if softmax_cut:
             logits, expected = (v.clip(min=_LEAST_LOG) for v in (log_softmax(logits), expected))
         return logit_distance(logits, expected)
 
     # The two graphs differ only in their entry, so one of them runs the large batch.
-    checks: dict[str, tuple[NDArray[Any], tuple[int, ...]]] = {
-        variant.plain_graph: (floats, BATCH_SIZES[:-1]),
-        variant.pixels_graph: (pixels, BATCH_SIZES),
-    }
     distances = []
-    for file, (inputs, sizes) in checks.items():
-        session = draft.session("fp32", (draft.folder / file).read_bytes())
+    for predictor, inputs, sizes in (
+        (writer.predictor("fp32", tensors=True), floats, BATCH_SIZES[:-1]),
+        (writer.predictor("fp32"), pixels, BATCH_SIZES),
+    ):
         for size in sizes:
             rows = np.arange(size) % _DISTINCT_IMAGES
             try:
-                logits = session.run(inputs[rows]).reshape(reference[rows].shape)
+                logits = predictor.run(inputs[rows])[LOGITS].reshape(reference[rows].shape)
             except Exception as error:  # onnxruntime's errors share no base class.
                 raise ModelError(
                     f"The exported network fails at batch size {size}: {summary(error)}. Nothing "

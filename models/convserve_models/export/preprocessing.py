@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from convserve_models.bundle.manifest import Preprocessing
+from convserve_models.bundle.presets import PRESETS
 from convserve_models.errors import ModelError
-from convserve_models.manifest import Preprocessing
-from convserve_models.presets import PRESETS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from convserve_models.bundle import read_manifest
 from convserve_models.export import export_bundle
-from convserve_models.export.classifier import Request
+from convserve_models.export.classifier import SourceOptions
 from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import PrintedProgress
 from convserve_models.zoo import zoo_model
@@ -18,7 +18,7 @@ from convserve_models.zoo import zoo_model
 def remake(images: Path, names: Sequence[str]) -> None:
     progress = PrintedProgress()
     for name in names:
-        classifier = zoo_classifier(name, Request(), progress)
+        classifier = zoo_classifier(name, SourceOptions(), progress)
         with tempfile.TemporaryDirectory() as scratch:
             recipe = export_bundle(classifier, Path(scratch), progress, name=name, calibrate=images)
             if "int8" not in read_manifest(Path(scratch)).variants:

@@ -3,23 +3,24 @@
 from collections.abc import Sequence
 
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
 
+from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.imaging.budget import PixelBudget
 from convserve_models.imaging.digit import frame_digits, render_page
-from convserve_models.imaging.picture import MAX_PIXELS, ImageSource, Pixels, RawImage, open_picture
-from convserve_models.imaging.view import render, view_of
-from convserve_models.manifest import Preprocessing
+from convserve_models.imaging.picture import MAX_PIXELS, Pixels, open_picture
+from convserve_models.imaging.view import render, view_of, whole_view
+from convserve_proto import ImageSource
 
 __all__ = [
     "PROCESS_BUDGET",
-    "ImageSource",
     "Pixels",
-    "RawImage",
     "assemble",
     "decode",
     "normalised",
     "prepare",
+    "thumbnail",
 ]
 
 PROCESS_BUDGET = PixelBudget(MAX_PIXELS)
@@ -45,6 +46,16 @@ def prepare(source: ImageSource, recipe: Preprocessing) -> Pixels:
     """Both steps, for one image."""
     pixels: Pixels = assemble([decode(source, recipe)], recipe)[0]
     return pixels
+
+
+def thumbnail(source: ImageSource, longer_side: int) -> bytes:
+    """The whole upright picture, as a small JPEG with none of its metadata."""
+    picture = open_picture(source, channels=3)
+    width, height = picture.upright_size
+    scale = min(longer_side / max(width, height), 1)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    pixels = render(picture, whole_view(width, height, *size, "bicubic"))
+    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality=80))
 
 
 def normalised(pixels: Pixels, recipe: Preprocessing) -> NDArray[np.float32]:

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.imaging.picture import Picture, Pixels
 from convserve_models.imaging.view import render, whole_view
-from convserve_models.manifest import Preprocessing
 
 Array = NDArray[Any]
 

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from convserve_models.errors import ImageError
 from convserve_models.imaging.budget import SMALL_PIXELS, Reserve
 from convserve_models.imaging.visible import MODES, visible
+from convserve_proto import ImageSource, RawImage
 
 Pixels = NDArray[np.uint8]  # Height, width, channels.
 
@@ -26,18 +27,6 @@ _MAX_SCANS = 100  # Encoders write about 10. Each takes a few bytes, and a pass 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-
-
-class RawImage(NamedTuple):
-    """Decoded pixels as a caller describes them, not yet checked."""
-
-    height: int
-    width: int
-    channels: int
-    data: bytes
-
-
-ImageSource = bytes | RawImage
 
 
 class Orientation(NamedTuple):

@@ -13,8 +13,8 @@ from cykooz_resizer import (
     Resizer,
 )
 
+from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.imaging.picture import Picture, Pixels
-from convserve_models.manifest import Preprocessing
 
 # Pillow's filters under the resizer's names. Both libraries antialias.
 _FILTERS = {"bilinear": FilterType.bilinear, "bicubic": FilterType.catmull_rom}

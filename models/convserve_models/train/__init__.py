@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from convserve_models.checkpoint import write_checkpoint
+from convserve_models.bundle.presets import PRESETS
 from convserve_models.imaging import assemble
-from convserve_models.presets import PRESETS
 from convserve_models.progress import Progress
 from convserve_models.train.augment import distorted, printed, with_serifs
 from convserve_models.train.mnist import read_mnist
-from convserve_models.zoo.lenet import LeNet5
+from convserve_models.weights.checkpoint import write_checkpoint
+from convserve_models.zoo.networks.lenet import LeNet5
 
 _PRESET = "digit"
 _RECIPE = PRESETS[_PRESET]

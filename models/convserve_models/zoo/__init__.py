@@ -1,14 +1,11 @@
-"""The zoo's catalogue. It is plain data, so that the server can read it without torch.
-
-The networks beside it name their parameters as torchvision does, so its checkpoints load.
-"""
+"""The zoo's catalogue. It is plain data, so that the server can read it without torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from convserve_models.bundle.manifest import Preprocessing
+from convserve_models.bundle.presets import PRESETS
 from convserve_models.errors import ModelError
-from convserve_models.manifest import Preprocessing
-from convserve_models.presets import PRESETS
 
 DATA = Path(__file__).parent / "data"
 
@@ -29,7 +26,7 @@ class ZooModel:
     """A network, and the published weights to which everything else here belongs."""
 
     name: str
-    network: str  # "module:class" in this package. The class takes the number of classes.
+    network: str  # "module:class" in `networks`. The class takes the number of classes.
     weights: HubFile | Path | str  # A str is a URL.
     sha256: str
     licence: str

@@ -2,31 +2,32 @@
 
 from pathlib import Path
 
+from convserve_models.choices import ModelSpec
 from convserve_models.errors import ModelError
-from convserve_models.export.classifier import Classifier, Request
+from convserve_models.export.classifier import Classifier, SourceOptions
 from convserve_models.progress import Progress
 from convserve_models.zoo import ZOO
 
 
-def load_classifier(model: str, request: Request, progress: Progress) -> Classifier:
-    """`model` is a zoo name, timm:NAME, MODULE:FACTORY or FILE.onnx."""
-    if model.lower().endswith(".onnx"):
+def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress) -> Classifier:
+    if model.kind == "onnx":
         from convserve_models.export.sources.onnx_file import onnx_classifier
 
-        return onnx_classifier(Path(model), request)
-    if model.startswith("timm:"):
+        return onnx_classifier(Path(model.target), options)
+    if model.kind == "timm":
         from convserve_models.export.sources.timm_hub import timm_classifier
 
-        return timm_classifier(model.removeprefix("timm:"), request, progress)
-    if ":" in model:
+        return timm_classifier(model.target, options, progress)
+    if model.kind == "factory":
         from convserve_models.export.sources.own_code import factory_classifier
 
-        return factory_classifier(model, request, progress)
-    if model in ZOO:
+        return factory_classifier(model.target, options, progress)
+    if model.target in ZOO:
         from convserve_models.export.sources.zoo import zoo_classifier
 
-        return zoo_classifier(model, request, progress)
+        return zoo_classifier(model.target, options, progress)
     raise ModelError(
-        f"The zoo has no model {model!r}. It has {', '.join(ZOO)}. For another, use timm:NAME, "
-        "MODULE:FACTORY or FILE.onnx. A checkpoint goes with one of the first three, as --weights."
+        f"The zoo has no model {model.target!r}. It has {', '.join(ZOO)}. For another, use "
+        "timm:NAME, MODULE:FACTORY or FILE.onnx. A checkpoint goes with one of the first three, as "
+        "--weights."
     )

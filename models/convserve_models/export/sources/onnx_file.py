@@ -9,25 +9,25 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from convserve_models.causes import summary
-from convserve_models.errors import ModelError
-from convserve_models.export.classifier import Classifier, Floats, Request, own_source
-from convserve_models.export.plain import OPSET
+from convserve_models.bundle.manifest import Preprocessing
+from convserve_models.errors import ModelError, summary
+from convserve_models.export.classifier import Classifier, SourceOptions, own_source
+from convserve_models.export.graph.plain import OPSET
+from convserve_models.export.graph.rewriting import prune, put_in_front, rename
 from convserve_models.export.preprocessing import PreprocessingOptions
-from convserve_models.manifest import Preprocessing
-from convserve_models.rewriting import prune, put_in_front, rename
+from convserve_models.inference.session import Floats
 
 _IR_VERSION = 10
 _FLOAT, _UINT8 = "tensor(float)", "tensor(uint8)"
 _QUANTIZED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 
 
-def onnx_classifier(path: Path, request: Request) -> Classifier:
-    if request.weights:
+def onnx_classifier(path: Path, options: SourceOptions) -> Classifier:
+    if options.weights:
         raise ModelError("An ONNX file holds its own weights. Leave out --weights.")
     network = OnnxNetwork(path)
-    recipe = network.completed(request.preprocessing).resolve(None, str(path))
-    return request.classifier(network, recipe, own_source("onnx", path))
+    recipe = network.completed(options.preprocessing).resolve(None, str(path))
+    return options.classifier(network, recipe, own_source("onnx", path))
 
 
 class OnnxNetwork:

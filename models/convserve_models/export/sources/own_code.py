@@ -6,22 +6,21 @@ from pathlib import Path
 
 from torch import nn
 
-from convserve_models.causes import summary
-from convserve_models.checkpoint import read_checkpoint
-from convserve_models.errors import ModelError
-from convserve_models.export.classifier import NOT_STATED, Classifier, Request, own_source
-from convserve_models.export.pytorch import TorchNetwork
-from convserve_models.loading import find_state, load_state
-from convserve_models.manifest import Preprocessing, Source
+from convserve_models.bundle.manifest import Preprocessing, Provenance
+from convserve_models.errors import ModelError, summary
+from convserve_models.export.classifier import NOT_STATED, Classifier, SourceOptions, own_source
+from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
+from convserve_models.weights.checkpoint import read_checkpoint
+from convserve_models.weights.loading import find_state, load_state
 
 
-def factory_classifier(factory: str, request: Request, progress: Progress) -> Classifier:
+def factory_classifier(factory: str, options: SourceOptions, progress: Progress) -> Classifier:
     """`factory` is "package.module:function", or "folder/file.py:function"."""
     place, _, function = factory.rpartition(":")
     file = Path(place) if place.endswith(".py") else None
     title = f"{file.stem if file else place}:{function}"
-    recipe = request.preprocessing.resolve(None, title)
+    recipe = options.preprocessing.resolve(None, title)
     sys.path.insert(0, str(file.parent.resolve() if file else Path.cwd()))
     try:
         module = pkgutil.resolve_name(title)()
@@ -33,20 +32,20 @@ def factory_classifier(factory: str, request: Request, progress: Progress) -> Cl
         ) from error
     if not isinstance(module, nn.Module):
         raise ModelError(f"{factory} has to return an nn.Module, not a {type(module).__name__}.")
-    if not request.weights:
+    if not options.weights:
         progress.say(f"No --weights: the network keeps those that {title} gave it.")
-        return module_classifier(module, recipe, request, title)
+        return module_classifier(module, recipe, options, title)
 
-    checkpoint = read_checkpoint(request.weights, request.weights_key)
+    checkpoint = read_checkpoint(options.weights, options.weights_key)
     load_state(module, find_state(checkpoint, module, title, progress), title)
-    return request.classifier(TorchNetwork(module), recipe, own_source(title, request.weights))
+    return options.classifier(TorchNetwork(module), recipe, own_source(title, options.weights))
 
 
 def module_classifier(
-    module: nn.Module, recipe: Preprocessing, request: Request, title: str
+    module: nn.Module, recipe: Preprocessing, options: SourceOptions, title: str
 ) -> Classifier:
     network = TorchNetwork(module)
-    source = Source(
+    source = Provenance(
         architecture=title, weights=title, weights_sha256=network.checksum(), licence=NOT_STATED
     )
-    return request.classifier(network, recipe, source)
+    return options.classifier(network, recipe, source)

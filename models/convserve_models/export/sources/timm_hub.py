@@ -8,18 +8,17 @@ from timm.data.config import resolve_data_config
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
-from convserve_models.causes import summary
-from convserve_models.checkpoint import read_checkpoint
-from convserve_models.errors import ModelError
-from convserve_models.export.classifier import NOT_STATED, Classifier, Request, own_source
+from convserve_models.bundle.manifest import Preprocessing, Provenance
+from convserve_models.errors import ModelError, summary
+from convserve_models.export.classifier import NOT_STATED, Classifier, SourceOptions, own_source
 from convserve_models.export.preprocessing import as_options
-from convserve_models.export.pytorch import TorchNetwork
-from convserve_models.loading import count_classes, find_state, load_state
-from convserve_models.manifest import Preprocessing, Source
+from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
+from convserve_models.weights.checkpoint import read_checkpoint
+from convserve_models.weights.loading import count_classes, find_state, load_state
 
 
-def timm_classifier(name: str, request: Request, progress: Progress) -> Classifier:
+def timm_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
     """Only timm's own weights get its preprocessing and labels."""
     title = f"timm:{name}"
 
@@ -27,9 +26,9 @@ def timm_classifier(name: str, request: Request, progress: Progress) -> Classifi
         try:
             return timm.create_model(
                 name,
-                pretrained=not request.weights,
+                pretrained=not options.weights,
                 num_classes=classes,
-                in_chans=request.preprocessing.channels,
+                in_chans=options.preprocessing.channels,
                 exportable=True,
             )
         except Exception as error:  # An unknown name and a failed download come in many types.
@@ -41,25 +40,25 @@ def timm_classifier(name: str, request: Request, progress: Progress) -> Classifi
     module = create()
     config: dict[str, Any] = getattr(module, "pretrained_cfg", {})
     known = _preprocessing(config)
-    if not request.weights:
+    if not options.weights:
         network = TorchNetwork(module)
         origin = config.get("hf_hub_id")
-        source = Source(
+        source = Provenance(
             architecture=title,
             weights=f"https://huggingface.co/{origin}" if origin else config.get("url", name),
             weights_sha256=network.checksum(),
             licence=config.get("license") or NOT_STATED,
         )
         hint = "timm resizes for it in a way that convserve does not."
-        recipe = request.preprocessing.resolve(known, title, hint)
-        return request.classifier(network, recipe, source, _labels(config))
+        recipe = options.preprocessing.resolve(known, title, hint)
+        return options.classifier(network, recipe, source, _labels(config))
 
-    checkpoint = read_checkpoint(request.weights, request.weights_key)
+    checkpoint = read_checkpoint(options.weights, options.weights_key)
     state = find_state(checkpoint, module, title, progress)
     network = TorchNetwork(load_state(create(count_classes(state, create)), state, title))
     hint = f"timm's own weights take {as_options(known)}." if known else ""
-    recipe = request.preprocessing.resolve(None, str(request.weights), hint)
-    return request.classifier(network, recipe, own_source(title, request.weights))
+    recipe = options.preprocessing.resolve(None, str(options.weights), hint)
+    return options.classifier(network, recipe, own_source(title, options.weights))
 
 
 def _preprocessing(config: dict[str, Any]) -> Preprocessing | None:

@@ -4,34 +4,34 @@ import dataclasses
 from pathlib import Path
 
 from convserve_models.bundle import sha256_of
-from convserve_models.checkpoint import read_checkpoint
-from convserve_models.export.classifier import Classifier, Request, own_source
-from convserve_models.export.pytorch import TorchNetwork
-from convserve_models.manifest import Source
-from convserve_models.presets import PRESETS
+from convserve_models.bundle.manifest import Provenance
+from convserve_models.bundle.presets import PRESETS
+from convserve_models.export.classifier import Classifier, SourceOptions, own_source
+from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
+from convserve_models.weights.checkpoint import read_checkpoint
+from convserve_models.weights.published import fetch_published, load_network
 from convserve_models.zoo import zoo_model
-from convserve_models.zoo.weights import fetch_published, load_network
 
 
-def zoo_classifier(name: str, request: Request, progress: Progress) -> Classifier:
+def zoo_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
     """Only the published weights, known by their checksum, get the zoo's own data."""
     model = zoo_model(name)
-    path = request.weights or fetch_published(model)
-    checksum = sha256_of(path) if request.weights else model.sha256
-    checkpoint = read_checkpoint(path, request.weights_key)
+    path = options.weights or fetch_published(model)
+    checksum = sha256_of(path) if options.weights else model.sha256
+    checkpoint = read_checkpoint(path, options.weights_key)
     network = TorchNetwork(load_network(model, checkpoint, progress))
     if checksum != model.sha256:
         known = PRESETS.get(checkpoint.preset or "")
-        recipe = request.preprocessing.resolve(known, str(path))
-        return request.classifier(network, recipe, own_source(name, path))
+        recipe = options.preprocessing.resolve(known, str(path))
+        return options.classifier(network, recipe, own_source(name, path))
 
-    recipe = request.preprocessing.resolve(model.preprocessing, name)
+    recipe = options.preprocessing.resolve(model.preprocessing, name)
     origin = path.name if isinstance(model.weights, Path) else str(model.weights)
-    source = Source(
+    source = Provenance(
         architecture=name, weights=origin, weights_sha256=checksum, licence=model.licence
     )
-    classifier = request.classifier(network, recipe, source, model.labels)
+    classifier = options.classifier(network, recipe, source, model.labels)
     if recipe == model.preprocessing and not classifier.bgr and model.int8_recipe_file.exists():
         return dataclasses.replace(classifier, int8_recipe_file=model.int8_recipe_file)
     return classifier

@@ -1,0 +1,1 @@
+"""What Client and AsyncClient decide about their calls, written once for both."""

@@ -1,0 +1,10 @@
+"""A model's class names, which no call lists: they are read from a ranking of all classes."""
+
+from collections.abc import Iterable
+
+ALL_CLASSES = 2**31 - 1
+WHITE_DOT = b"GIF87a\1\0\1\0\x80\0\0\xff\xff\xff\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
+
+
+def in_class_order(ranking: Iterable[tuple[int, str]]) -> list[str]:
+    return [name for _, name in sorted(ranking)]

@@ -1,0 +1,154 @@
+"""The CSV file of `convserve classify`, which is also the record that `--resume` goes by.
+
+Each row reaches the system before the next is made, so a crash can damage only the last one.
+"""
+
+import csv
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, Literal, TextIO
+
+import click
+
+from convserve import ConvserveError, Result
+from convserve_proto.files.cells import from_cell, to_cell
+
+_COLUMNS = ["file", "label", "probability", "error", "index", "model", "version", "precision"]
+_ERROR = _COLUMNS.index("error")
+_RAN = slice(_COLUMNS.index("model"), len(_COLUMNS))
+_START_AGAIN = "Choose another file, or start again with --force in place of --resume."
+
+
+class CsvReport:
+    """The file is made, or changed, only when there is a row to write."""
+
+    def __init__(self, path: Path, top_k: int, resume: bool, replace: bool) -> None:
+        self.rows_before = self.errors_before = 0
+        self._path, self._header = path, _COLUMNS.copy()
+        for rank in range(2, top_k + 1):
+            self._header += f"label_{rank}", f"probability_{rank}"
+        self._file: TextIO | None = None
+        self._write: Callable[[list[object]], object] | None = None
+        self._done: set[str] = set()
+        self._ran_before: list[str] = []
+        self._whole_bytes = 0  # Up to the end of the last whole row.
+        if path.exists():
+            if not (resume or replace):
+                raise click.UsageError(
+                    f"{path} exists. Add --resume to carry on with it, or --force to replace it."
+                )
+            self._open("a")
+            if resume:
+                self._read()
+
+    def missing(self, files: Sequence[str]) -> list[str]:
+        """Those with no row yet, each once, however their paths are spelled."""
+        done, self._done, left = self._done, set(), []
+        if done and done.isdisjoint(map(_key, files)) and not any(map(os.path.exists, done)):
+            raise ConvserveError(
+                f"None of the files that {self._path} lists can be found from here. Run the "
+                f"command in the folder where it first ran. {_START_AGAIN}"
+            )
+        for file in files:
+            if (key := _key(file)) not in done:
+                done.add(key)
+                left.append(file)
+        return left
+
+    def add(self, file: str, outcome: Result | ConvserveError) -> None:
+        cells: list[object] = (
+            [file, "", "", str(outcome)]
+            if isinstance(outcome, ConvserveError)
+            else self._answer(file, outcome)
+        )
+        self._write = self._write or self._start()
+        row = [to_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        self._write(row + [""] * (len(self._header) - len(row)))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _answer(self, file: str, result: Result) -> list[object]:
+        ran = result.model, result.version, result.precision
+        if (before := self._ran_before) and before != [str(fact) for fact in ran]:
+            earlier, now = ("{} version {} in {}".format(*facts) for facts in (before, ran))
+            raise ConvserveError(
+                f"{self._path} has the answers of {earlier}, and the rest would be from {now}. Use "
+                f"the same model. {_START_AGAIN}"
+            )
+        self._ran_before = []
+        best, *others = ((p.label, round(p.probability, 6)) for p in result.predictions)
+        return [file, *best, "", result.predictions[0].index, *ran, *itertools.chain(*others)]
+
+    def _start(self) -> Callable[[list[object]], object]:
+        file = self._file or self._open("x")
+        if self._path.is_file():  # And not a pipe.
+            file.truncate(self._whole_bytes)
+        if not self._whole_bytes:
+            csv.writer(file).writerow(self._header)
+        # With quotes, a spreadsheet that splits at semicolons finds no formula inside a name.
+        return csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerow
+
+    def _open(self, mode: Literal["a", "x"]) -> TextIO:
+        self._file = self._path.open(mode, 1, "utf-8", "backslashreplace", newline="")
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConvserveError(
+                    f"Another command is writing {self._path}. Wait for it, or stop it."
+                ) from None
+        return self._file
+
+    def _read(self) -> None:
+        with self._path.open("rb") as file:
+            first_line = f"{','.join(self._header)}\r\n".encode()
+            if first_line[:-1].startswith(file.read(len(first_line))):
+                return  # It was cut short in its header.
+            file.seek(0)
+            rows = self._whole_rows(file)
+            if (header := next(rows, [])) != self._header:
+                known = header[: len(_COLUMNS)] == _COLUMNS
+                top_k = (len(header) - len(_COLUMNS)) // 2 + 1
+                cause = (
+                    f"was written with --top-k {top_k}"
+                    if known
+                    else "has other columns than --csv writes"
+                )
+                raise ConvserveError(f"{self._path} {cause}. {_START_AGAIN}")
+            for row in rows:
+                self._done.add(_key(from_cell(row[0])))
+                self.rows_before += 1
+                if row[_ERROR]:
+                    self.errors_before += 1
+                else:
+                    self._ran_before = row[_RAN]
+
+    def _whole_rows(self, file: BinaryIO) -> Iterator[list[str]]:
+        """Leaves out a last row that a crash cut short, and refuses damage anywhere else."""
+        size, width = self._path.stat().st_size, 0
+        lines = (line.decode("utf-8-sig", "replace") for line in file if line.endswith(b"\n"))
+        reader = csv.reader(lines, strict=True)
+        try:
+            for row in filter(None, reader):
+                if len(row) != (width := width or len(row)):
+                    raise csv.Error(f"{len(row)} cells in place of {width}")
+                self._whole_bytes = file.tell()
+                yield row
+        except csv.Error as error:
+            if file.tell() < size or "unexpected end" not in str(error):
+                raise ConvserveError(
+                    f"Line {reader.line_num} of {self._path} is damaged ({error}). Remove it, and "
+                    "resume again."
+                ) from error
+
+
+def _key(file: str) -> str:
+    """A name that is not valid UTF-8 is stored with escapes, so it is compared with them too."""
+    return os.path.abspath(file).encode(errors="backslashreplace").decode()  # noqa: PTH100

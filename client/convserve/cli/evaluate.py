@@ -1,0 +1,134 @@
+"""`convserve evaluate`"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from convserve import Client, LocalModel
+from convserve.cli import options
+from convserve.cli.place import Place, place_options
+from convserve.cli.terminal import TerminalProgress, printable
+from convserve_models.choices import PRECISIONS, require
+from convserve_models.errors import ImageError, ModelError
+from convserve_proto.files.errors import DatasetError
+
+if TYPE_CHECKING:
+    from convserve.evaluate.html import Thumbnail
+
+_THUMBNAIL_SIDE = 240
+
+
+@click.command()
+@click.argument("data", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+@place_options
+@click.option(
+    "--against",
+    metavar="VERSION_OR_MODEL",
+    help="Compare picture by picture with another version, a served NAME[:VERSION], a bundle or, "
+    "with --local, another precision.",
+)
+@click.option(
+    "--min-top1", type=click.FloatRange(0, 1), metavar="SHARE", help="Exit with 1 below this."
+)
+@options.timeout_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
+@click.option("--html", type=options.OutputFile(), help="Also write a self-contained report.")
+@click.option("--force", is_flag=True, help="Replace the --html file if it exists.")
+def evaluate(
+    data: Path,
+    place: Place,
+    against: str | None,
+    min_top1: float | None,
+    timeout: float,
+    as_json: bool,
+    html: Path | None,
+    force: bool,
+) -> None:
+    """Measure a model's accuracy on your pictures, or compare two models on them.
+
+    DIR has a subfolder for each class, or a labels.csv of path and label, or a labels.txt. It may
+    also be such a CSV file itself. The exit code is 1 if a picture can't be read.
+    """
+    from convserve.cli.evaluate_display import print_evaluation
+    from convserve.evaluate import figures
+    from convserve.evaluate.html import html_report
+    from convserve.evaluate.subject import Subject
+    from convserve_proto.files.labelled import read_image_set
+
+    if html and html.exists() and not force:
+        raise click.UsageError(f"{html} exists. Add --force to replace it.")
+    images, progress = read_image_set(data), TerminalProgress()
+    with contextlib.ExitStack() as stack:
+        classifier = stack.enter_context(place.open())
+        subject, other = Subject(classifier, place.model, place.version, timeout), None
+        try:
+            truth = images.classes(subject.names)
+        except DatasetError as error:
+            if images.label_file or not against or min_top1 is not None:
+                raise
+            truth = None
+            if any(images.labels):
+                progress.say(f"{error} As it is, only agreement is measured.")
+        if against:
+            there = _place_of(
+                against, dataclasses.replace(place, model=subject.ran.name), classifier
+            )
+            other = Subject(stack.enter_context(there.open()), there.model, there.version, timeout)
+        evaluation = figures.evaluate(images, truth, subject, other, progress.track)
+
+    if as_json:
+        print(json.dumps(dataclasses.asdict(evaluation)))
+    else:
+        print_evaluation(evaluation)
+    if html:
+        html.write_text(html_report(evaluation, _thumbnails()), "utf-8", "backslashreplace")
+    failures = []
+    if evaluation.unreadable:
+        failures.append(f"{len(evaluation.unreadable):,} could not be read, and are left out.")
+    if min_top1 is not None and evaluation.top1 is not None and evaluation.top1 < min_top1:
+        failures.append(f"Top-1 is {evaluation.top1:.2%}, under {min_top1:.2%}.")
+    if failures:
+        raise click.ClickException(" ".join(failures))
+
+
+def _place_of(against: str, place: Place, classifier: Client | LocalModel) -> Place:
+    """Where the other model runs. What `against` does not name stays as it is for the first."""
+    name, _, version = against.rpartition(":")
+    if not (version.isdecimal() and 0 < int(version) < 2**32):
+        name, version = against, ""
+    number = int(version) if version else None
+    if not name:
+        return dataclasses.replace(place, version=number)
+    if place.local is None and name in {model.name for model in classifier.list_models()}:
+        return dataclasses.replace(place, model=name, version=number)
+    if name in PRECISIONS and place.local is not None:
+        return dataclasses.replace(place, precision=name, version=number or place.version)
+    if place.local is None and not Path(name).is_dir():
+        raise click.BadParameter(
+            printable(f"The server has no model {name!r}, and no folder has that name. ")
+            + "To compare with another precision, use --local, or name the bundle to run it here "
+            "in FP32.",
+            param_hint="--against",
+        )
+    return dataclasses.replace(place, local=name, model=None, version=number)
+
+
+def _thumbnails() -> "Thumbnail":
+    try:
+        require("cpu")
+    except ModelError as error:
+        print(f"The report has no thumbnails. {error}", file=sys.stderr)
+        return lambda file: None
+    from convserve_models.imaging import thumbnail
+
+    def of_file(file: str) -> bytes | None:
+        with contextlib.suppress(ImageError, OSError):
+            return thumbnail(Path(file).read_bytes(), _THUMBNAIL_SIDE)
+        return None
+
+    return of_file

@@ -1,0 +1,168 @@
+"""From answers and labels to the figures of a report."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from convserve.errors import ConvserveError
+from convserve.evaluate import statistics
+from convserve.evaluate.report import (
+    Change,
+    ClassFigures,
+    Comparison,
+    ConfidenceBin,
+    Confusion,
+    Evaluation,
+    Mistake,
+    Threshold,
+    Unreadable,
+)
+from convserve.evaluate.subject import Subject, Verdict, translation
+from convserve_proto.files.labelled import ImageSet
+
+_THRESHOLDS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_BINS = 10
+
+Track = Callable[[Sequence[Path], str], Iterable[Path]]
+
+
+class _Case(NamedTuple):
+    path: Path
+    truth: int | None
+    verdict: Verdict
+    other: Verdict  # The same, where there is no other model.
+
+    @property
+    def right(self) -> bool:
+        return self.verdict.best == self.truth
+
+
+def evaluate(
+    images: ImageSet,
+    truth: Sequence[int] | None,
+    subject: Subject,
+    other: Subject | None,
+    track: Track,
+) -> Evaluation:
+    """Each model sees each picture once. A picture that either can't read counts for neither."""
+    into_ours = translation(other.names, subject.names) if other else []
+    runs = [
+        list(each.verdicts(track(images.paths, f"Running {each.ran.name}")))
+        for each in filter(None, (subject, other))
+    ]
+    cases, unreadable = [], []
+    for n, (path, ours, theirs) in enumerate(zip(images.paths, runs[0], runs[-1], strict=True)):
+        if isinstance(ours, Verdict) and isinstance(theirs, Verdict):
+            cases.append(_Case(path, truth[n] if truth else None, ours, theirs))
+        else:
+            unreadable.append(
+                Unreadable(str(path), str(theirs if isinstance(ours, Verdict) else ours))
+            )
+    if not cases:
+        raise ConvserveError(
+            f"No picture could be read. {unreadable[0].file}: {unreadable[0].error}"
+        )
+
+    evaluation = Evaluation(
+        model=subject.ran,
+        data=str(images.place),
+        labels_from=str(images.label_file or "subfolders") if truth else None,
+        images=len(cases),
+        unreadable=unreadable,
+        against=_compare(cases, subject.names, other, into_ours) if other else None,
+    )
+    return _with_accuracy(evaluation, cases, subject.names) if truth else evaluation
+
+
+def _with_accuracy(evaluation: Evaluation, cases: list[_Case], names: list[str]) -> Evaluation:
+    total, right = len(cases), sum(case.right for case in cases)
+    in_five = sum(case.truth in case.verdict.classes for case in cases)
+    pairs = Counter((c.truth, c.verdict.best) for c in cases if c.truth is not None)
+    classes, bins = list(_classes(pairs, names)), list(_reliability(cases))
+    commonest = sorted(pairs.items(), key=lambda item: (-item[1], item[0]))
+    return replace(
+        evaluation,
+        top1=right / total,
+        top1_interval=statistics.share_interval(right, total),
+        top5=in_five / total,
+        top5_interval=statistics.share_interval(in_five, total),
+        balanced_top1=fmean(each.recall for each in classes if each.recall is not None),
+        calibration_error=sum(b.images * abs(b.top1 - b.confidence) for b in bins) / total,
+        classes=classes,
+        confusions=[Confusion(a, names[a], b, names[b], n) for (a, b), n in commonest if a != b],
+        thresholds=[_threshold(cases, confidence) for confidence in _THRESHOLDS],
+        reliability=bins,
+        mistakes=[
+            Mistake(str(path), names[truth], names[verdict.best], verdict.confidence)
+            for path, truth, verdict, _ in sorted(cases, key=lambda c: -c.verdict.confidence)
+            if truth is not None and truth != verdict.best
+        ],
+    )
+
+
+def _classes(pairs: Counter[tuple[int, int]], names: list[str]) -> Iterator[ClassFigures]:
+    images, predicted = Counter[int](), Counter[int]()
+    for (truth, best), count in pairs.items():
+        images[truth] += count
+        predicted[best] += count
+    for n in sorted(images.keys() | predicted.keys()):
+        correct = pairs[n, n]
+        precision, recall = _share(correct, predicted[n]), _share(correct, images[n])
+        yield ClassFigures(n, names[n], images[n], predicted[n], correct, precision, recall)
+
+
+def _threshold(cases: list[_Case], confidence: float) -> Threshold:
+    kept = [case.right for case in cases if case.verdict.confidence >= confidence]
+    return Threshold(confidence, len(kept), len(kept) / len(cases), _share(sum(kept), len(kept)))
+
+
+def _reliability(cases: list[_Case]) -> Iterator[ConfidenceBin]:
+    bins = defaultdict(list)
+    for case in cases:
+        bins[math.ceil(case.verdict.confidence * _BINS)].append(case)
+    for _, members in sorted(bins.items()):
+        confidence = fmean(case.verdict.confidence for case in members)
+        yield ConfidenceBin(len(members), confidence, fmean(case.right for case in members))
+
+
+def _compare(
+    cases: list[_Case], names: list[str], other: Subject, into_ours: list[int | None]
+) -> Comparison:
+    changed, mended, broken = [], [], []
+    for path, truth, ours, theirs in cases:
+        if (their_best := into_ours[theirs.best]) != ours.best:
+            label = None if truth is None else names[truth]
+            changed.append(Change(str(path), label, names[ours.best], other.names[theirs.best]))
+            if truth == ours.best:
+                mended.append(changed[-1])
+            elif truth is not None and truth == their_best:
+                broken.append(changed[-1])
+    total = len(cases)
+    comparison = Comparison(
+        model=other.ran,
+        same_class_names=set(names) == set(other.names),
+        agreement=1 - len(changed) / total,
+        agreement_interval=statistics.share_interval(total - len(changed), total),
+        changed=changed,
+    )
+    if cases[0].truth is None:
+        return comparison
+    gained, lost = len(mended), len(broken)
+    return replace(
+        comparison,
+        top1=(sum(case.right for case in cases) - gained + lost) / total,
+        mended=mended,
+        broken=broken,
+        difference=(gained - lost) / total,
+        difference_interval=statistics.difference_interval(gained, lost, total),
+        p_value=(p := statistics.p_value(gained, lost)),
+        significant=p < statistics.SIGNIFICANCE,
+    )
+
+
+def _share(count: int, total: int) -> float | None:
+    return count / total if total else None

@@ -1,0 +1,91 @@
+"""An evaluation in words and cells, for the terminal and the HTML page alike."""
+
+from collections.abc import Iterator, Sequence
+
+from convserve._pages import Table
+from convserve.evaluate.report import Change, Comparison, Evaluation
+from convserve.evaluate.statistics import Interval
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _with_interval(share: float | None, interval: Interval) -> str:
+    return f"{percent(share)} (95% interval: {percent(interval[0])} to {percent(interval[1])})"
+
+
+def subject(evaluation: Evaluation) -> str:
+    origin = evaluation.labels_from
+    labels = f"labels from {origin}" if origin else "no labels"
+    return (
+        f"{evaluation.model} on {evaluation.images:,} pictures of {evaluation.data}, with {labels}."
+    )
+
+
+def headlines(evaluation: Evaluation) -> Iterator[str]:
+    if evaluation.top1_interval and evaluation.top5_interval:
+        yield f"Top-1: {_with_interval(evaluation.top1, evaluation.top1_interval)}"
+        yield f"Top-5: {_with_interval(evaluation.top5, evaluation.top5_interval)}"
+        yield f"Top-1 with every class weighted equally: {percent(evaluation.balanced_top1)}"
+
+
+def comparison(against: Comparison) -> Iterator[str]:
+    yield f"Same answer: {_with_interval(against.agreement, against.agreement_interval)}"
+    if against.difference is not None and against.difference_interval:
+        low, high = (f"{100 * end:+.1f}" for end in against.difference_interval)
+        yield (
+            f"Top-1 is {100 * against.difference:+.1f} points from that model's "
+            f"{percent(against.top1)} (95% interval: {low} to {high})"
+        )
+        verdict = "The difference could be noise"
+        if against.significant:
+            verdict = f"It is {'better' if against.difference > 0 else 'worse'} by more than noise"
+        yield (
+            f"{len(against.mended):,} mended and {len(against.broken):,} broken. {verdict} "
+            f"(McNemar's test, p = {against.p_value:.2g})."
+        )
+    if not against.same_class_names:
+        yield "The two models' class names differ."
+
+
+def changes(against: Comparison) -> dict[str, list[Change]]:
+    if against.top1 is None:
+        return {"Different answers": against.changed}
+    return {"Broken": against.broken, "Mended": against.mended}
+
+
+def change_table(title: str, rows: Sequence[Change]) -> Table:
+    cells = [(row.file, row.predicted, row.against) for row in rows]
+    return Table(title, ("File", "This model", "The other"), cells, text_columns=3)
+
+
+def class_table(evaluation: Evaluation) -> Table:
+    missed_first = sorted(
+        evaluation.classes, key=lambda c: (c.correct - c.images, c.correct - c.predicted)
+    )
+    rows = [
+        (c.label, f"{c.images:,}", f"{c.predicted:,}", percent(c.precision), percent(c.recall))
+        for c in missed_first
+    ]
+    columns = "Class", "Pictures", "Predicted", "Precision", "Recall"
+    return Table("Classes, the most missed first", columns, rows)
+
+
+def confusion_table(evaluation: Evaluation) -> Table:
+    rows = [(c.label, c.predicted, f"{c.images:,}") for c in evaluation.confusions]
+    return Table("Most confused", ("Class", "Taken for", "Pictures"), rows, text_columns=2)
+
+
+def threshold_table(evaluation: Evaluation) -> Table:
+    rows = [
+        (f"{t.confidence:.0%}", f"{t.images:,}", percent(t.kept), percent(t.top1))
+        for t in evaluation.thresholds
+    ]
+    columns = "Confidence of at least", "Pictures", "Share kept", "Top-1"
+    return Table("Keeping only confident answers", columns, rows)
+
+
+def unreadable_table(evaluation: Evaluation) -> Table:
+    rows = [(each.file, each.error) for each in evaluation.unreadable]
+    return Table("Unreadable, and left out", ("File", "Error"), rows, text_columns=2)

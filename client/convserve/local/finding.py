@@ -1,0 +1,41 @@
+"""From the argument of `load` to a bundle."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from convserve.errors import ModelNotFoundError
+from convserve_models.bundle import is_bundle, read_manifest
+from convserve_models.bundle.versions import holds_bundles, named, subfolders, version_of
+from convserve_models.progress import PrintedProgress
+from convserve_models.zoo import ZOO
+from convserve_models.zoo.cache import cached_bundle
+
+
+class Found(NamedTuple):
+    name: str
+    version: int
+    folder: Path
+
+
+def find_model(model: str, version: int | None) -> Found:
+    """Under the name and the version that a server would give it."""
+    folder = Path(model).absolute()
+    if is_bundle(folder):
+        name, versions = read_manifest(folder).name, {1: folder}
+    elif holds_bundles(folder):
+        bundles = filter(is_bundle, subfolders(folder))
+        name, versions = named(folder).name, {n: p for p in bundles if (n := version_of(p))}
+    elif model in ZOO:
+        name, versions = model, {1: cached_bundle(ZOO[model], PrintedProgress())}
+    else:
+        name, versions = model, {}
+    if not versions:
+        raise ModelNotFoundError(
+            f"{model!r} is not a zoo model ({', '.join(ZOO)}), a bundle from `convserve export`, "
+            "or one model's folder of numbered versions."
+        )
+    version = max(versions) if version is None else version
+    if version not in versions:
+        listed = ", ".join(map(str, sorted(versions)))
+        raise ModelNotFoundError(f"{name} has no version {version}. It has: {listed}.")
+    return Found(name, version, versions[version])

@@ -1,0 +1,96 @@
+"""The schema of a bundle's manifest.json, which docs/bundles.md describes.
+
+Released bundles must keep opening: add fields with defaults, or raise FORMAT_VERSION and migrate.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FORMAT_VERSION = 1
+
+# Also the rule for model names. It has no separators, so no name leads out of a folder.
+NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z"
+NAME_RULE = "Use up to 100 letters, digits, '.', '_' and '-', starting with a letter or a digit."
+Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+Side = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class Preprocessing(Struct, frozen=True, kw_only=True):
+    """How a picture becomes the network's input, (pixel / 255 - mean) / std."""
+
+    height: Side
+    width: Side
+    channels: Literal[1, 3]
+    # crop: scale the shorter side to `shorter_side`, then take the centre.
+    # squash: scale the whole picture, whatever its shape.
+    # digit: find the ink, and frame it as MNIST does.
+    fit: Literal["crop", "squash", "digit"]
+    shorter_side: Side | None = None
+    interpolation: Literal["bilinear", "bicubic"]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not len(self.mean) == len(self.std) == self.channels:
+            raise ValueError("mean and std need one value for each channel")
+        if self.fit == "crop" and (self.shorter_side or 0) < max(self.height, self.width):
+            raise ValueError("shorter_side must be at least the height and the width")
+        if self.fit == "digit" and self.channels != 1:
+            raise ValueError("a digit has one channel")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one image's pixels."""
+        return self.height, self.width, self.channels
+
+
+class GateResult(Struct, frozen=True, kw_only=True):
+    """How a variant did beside FP32, on images that were not used to calibrate it."""
+
+    images: int
+    same_top1: int
+    # Both are None where the images had no labels.
+    fp32_correct: int | None = None
+    correct: int | None = None
+
+
+class Variant(Struct, frozen=True, kw_only=True):
+    """One precision of the network: two small graphs over one weights file."""
+
+    plain_graph: Name  # Normalised float32 NCHW "input" to "logits".
+    pixels_graph: Name  # uint8 NHWC "pixels" to "logits".
+    weights: Name
+    known_logits: Name
+    tolerance: float  # The largest `logit_distance` from the known logits that a server accepts.
+    gate: GateResult | None = None
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    """Where the network came from."""
+
+    architecture: str
+    weights: str
+    weights_sha256: str
+    licence: str
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format_version: int
+    name: Name
+    source: Provenance
+    preprocessing: Preprocessing
+    variants: dict[str, Variant]  # By precision. "fp32" is always there.
+    known_pixels: Name
+    sha256: dict[Name, str]  # Of every other file of the bundle.
+    labels: list[str]
+
+    def __post_init__(self) -> None:
+        if "fp32" not in self.variants:
+            raise ValueError("the fp32 variant is missing")
+        named = {self.known_pixels}
+        for variant in self.variants.values():
+            named |= {variant.plain_graph, variant.pixels_graph}
+            named |= {variant.weights, variant.known_logits}
+        if unchecked := named - self.sha256.keys():
+            raise ValueError(f"no checksum for {', '.join(sorted(unchecked))}")

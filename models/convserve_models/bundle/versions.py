@@ -1,0 +1,29 @@
+"""A model's folder of versions: NAME/1/, NAME/2/ and so on, each a bundle."""
+
+import os
+import re
+from pathlib import Path
+
+from convserve_models.bundle import is_bundle
+
+
+def version_of(folder: Path) -> int | None:
+    return int(folder.name) if re.fullmatch("0*[1-9][0-9]{0,8}", folder.name) else None
+
+
+def holds_bundles(folder: Path) -> bool:
+    return can_list(folder) and any(map(is_bundle, subfolders(folder)))
+
+
+def named(folder: Path) -> Path:
+    """The same folder, by a path that ends in its name, as "." does not."""
+    return folder.resolve() if folder.name in ("", "..") else folder
+
+
+def can_list(folder: Path) -> bool:
+    """Not so a volume's lost+found."""
+    return folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.name[0] != "." and path.is_dir())

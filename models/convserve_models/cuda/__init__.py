@@ -1,1 +1,0 @@
-"""Running on an NVIDIA GPU. But for `plan`, these modules need the `cuda` extra to import."""

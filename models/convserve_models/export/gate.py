@@ -1,0 +1,67 @@
+"""The accuracy gate: whether a variant is close enough to FP32 to be served."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve_models.bundle.manifest import GateResult
+from convserve_models.errors import ModelError
+from convserve_models.inference.heads import Classes, Head
+from convserve_models.inference.session import Outputs
+
+KEPT_TOP1 = 0.99
+DEFAULT_AGREEMENT = 0.95
+_ONE_SIDED_95 = 1.645
+# With fewer right answers from FP32, any variant's losses would pass for noise.
+LEAST_CORRECT = 50
+
+
+def judge(
+    head: Head, fp32: Outputs, variant: Outputs, labels: Classes | None, min_agreement: float | None
+) -> tuple[GateResult, str | None]:
+    """The counts, and the reason for failing, if there is one.
+
+    Labels decide where there are any. `min_agreement` applies on top of them if it is given.
+    """
+    agreeing = head.agreement(variant, fp32)
+    images, same = len(agreeing), int(agreeing.sum())
+    if labels is None:
+        result, failure = GateResult(images=images, same_top1=same), None
+        min_agreement = DEFAULT_AGREEMENT if min_agreement is None else min_agreement
+    else:
+        fp32_right, right = head.correct(fp32, labels), head.correct(variant, labels)
+        result = GateResult(
+            images=images,
+            same_top1=same,
+            fp32_correct=int(fp32_right.sum()),
+            correct=int(right.sum()),
+        )
+        failure = _top1_failure(fp32_right, right)
+    if min_agreement is not None and same / images < min_agreement:
+        failure = f"it agrees with FP32 on less than the required {min_agreement:.1%}"
+    return result, failure
+
+
+def _top1_failure(fp32_right: NDArray[np.bool_], right: NDArray[np.bool_]) -> str | None:
+    """A paired test: fails if top-1 is under 99% of FP32's by more than the sample's noise."""
+    if fp32_right.sum() < LEAST_CORRECT:
+        raise ModelError(
+            f"FP32 itself gets only {fp32_right.sum()} of {len(fp32_right)} labelled images right, "
+            f"and judging int8 takes {LEAST_CORRECT}. Check that labels.txt follows the images' "
+            "sorted paths, add images, or remove the file to judge by agreement with FP32."
+        )
+    margins = right - KEPT_TOP1 * fp32_right
+    noise = _ONE_SIDED_95 * margins.std(ddof=1) / math.sqrt(len(margins))
+    if margins.mean() + noise >= 0:
+        return None
+    return f"it keeps less than {KEPT_TOP1:.0%} of FP32's top-1, by more than the sample's noise"
+
+
+def describe(result: GateResult) -> str:
+    agreement = result.same_top1 / result.images
+    text = f"the same top-1 as FP32 on {agreement:.1%} of {result.images} held-out images"
+    if result.fp32_correct and result.correct is not None:
+        kept = result.correct / result.fp32_correct
+        text += f"; {result.correct} right against FP32's {result.fp32_correct} ({kept:.1%})"
+    return text

@@ -1,0 +1,91 @@
+"""Splitting a folder of images into those that calibrate and those that judge."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from convserve_models.bundle.manifest import Preprocessing
+from convserve_models.errors import ImageError, ModelError
+from convserve_models.export.gate import LEAST_CORRECT
+from convserve_models.imaging import Pixels, prepare
+from convserve_models.inference.heads import Classes, Head
+from convserve_models.inference.session import Outputs
+from convserve_models.progress import Progress
+from convserve_proto.files.errors import DatasetError
+from convserve_proto.files.labelled import read_image_set
+
+MIN_CALIBRATION, MAX_CALIBRATION = 16, 64
+MIN_HELD_OUT, MAX_HELD_OUT = 100, 1000
+_BY_AGREEMENT = "int8 is judged by its agreement with FP32."
+
+
+class Sample(NamedTuple):
+    path: Path
+    label: int | None
+    recipe: Preprocessing
+
+    def pixels(self) -> Pixels:
+        """Decoded anew at each use, which keeps memory flat."""
+        return prepare(self.path.read_bytes(), self.recipe)
+
+
+@dataclass(frozen=True)
+class Samples:
+    calibration: list[Sample]
+    held_out: list[Sample]
+    labelled_by_folder: bool
+
+    def labels(self, head: Head, fp32: Outputs, progress: Progress) -> Classes | None:
+        """Of the held-out images. Folders may bear the names of classes by chance."""
+        if self.held_out[0].label is None:
+            return None
+        labels = np.array([sample.label for sample in self.held_out])
+        right = int(head.correct(fp32, labels).sum())
+        if self.labelled_by_folder and right < max(LEAST_CORRECT, len(labels) / 2):
+            progress.say(
+                f"FP32 puts only {right} of {len(labels)} images in the class of their folder. "
+                f"Check the preprocessing and the order of the labels. {_BY_AGREEMENT}"
+            )
+            return None
+        return labels
+
+
+def split_samples(
+    folder: Path, recipe: Preprocessing, classes: Sequence[str], progress: Progress
+) -> Samples:
+    """A seeded random split. Copies count once, so that none is on both sides."""
+    images = read_image_set(folder)
+    labels: Sequence[int | None] = [None] * len(images.paths)
+    try:
+        labels = images.classes(classes)
+    except DatasetError as error:
+        if images.label_file:
+            raise
+        if any(images.labels):
+            progress.say(f"{error} As it is, {_BY_AGREEMENT}")
+    candidates = [Sample(*pair, recipe) for pair in zip(images.paths, labels, strict=True)]
+    random.Random(0).shuffle(candidates)
+
+    distinct: dict[bytes, Sample] = {}
+    for sample in candidates:
+        try:
+            distinct.setdefault(hashlib.sha256(sample.pixels().tobytes()).digest(), sample)
+        except (ImageError, OSError) as error:
+            progress.say(f"Skipping {sample.path}: {error}")
+        if len(distinct) == MAX_CALIBRATION + MAX_HELD_OUT:
+            break
+
+    samples = list(distinct.values())
+    calibrating = min(MAX_CALIBRATION, len(samples) - MIN_HELD_OUT)
+    if calibrating < MIN_CALIBRATION:
+        raise ModelError(
+            f"{folder} has {len(samples)} different readable images. int8 needs at least "
+            f"{MIN_CALIBRATION + MIN_HELD_OUT}: {MIN_CALIBRATION} to calibrate it and "
+            f"{MIN_HELD_OUT} others to check it. Add images like those that you will serve."
+        )
+    return Samples(samples[:calibrating], samples[calibrating:], not images.label_file)

@@ -1,0 +1,88 @@
+"""A PyTorch module as a network to export."""
+
+import contextlib
+import hashlib
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import torch
+
+from convserve_models.bundle.manifest import Preprocessing
+from convserve_models.cost.network import write_layers
+from convserve_models.errors import ModelError, summary
+from convserve_models.export.graph.plain import OPSET
+from convserve_models.inference.session import Floats
+
+
+@dataclass
+class TorchNetwork:
+    """Takes the module over: it ends on the CPU, in FP32 and in evaluation mode."""
+
+    module: torch.nn.Module
+    reference = "PyTorch"
+
+    def __post_init__(self) -> None:
+        parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+        self.module = getattr(self.module, "_orig_mod", self.module)  # From torch.compile.
+        if isinstance(self.module, parallel):
+            self.module = self.module.module
+        self.module.to("cpu", torch.float32).eval()
+
+    def checksum(self) -> str:
+        """Of the weights, where they came in no file."""
+        digest = hashlib.sha256()
+        for tensor in (*self.module.parameters(), *self.module.buffers()):
+            digest.update(tensor.detach().numpy().tobytes())
+        return digest.hexdigest()
+
+    def run(self, image: Floats) -> Floats:
+        with torch.no_grad():
+            answer = self.module(torch.tensor(image))  # A copy, which the module may change.
+        if not isinstance(answer, torch.Tensor):
+            raise ModelError(
+                f"The network returns a {type(answer).__name__}. Wrap it in a module that returns "
+                "only the tensor of class scores."
+            )
+        return answer.numpy()
+
+    def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
+        write_layers(self.module, recipe.shape, folder)
+
+    def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
+        example = torch.zeros(2, recipe.channels, recipe.height, recipe.width)  # 1 would be frozen.
+        try:
+            with _quiet_exporter():
+                program = torch.onnx.export(
+                    self.module,
+                    (example,),
+                    input_names=["input"],
+                    output_names=["logits"],
+                    dynamic_shapes=({0: "batch"},),
+                    opset_version=OPSET,
+                    verbose=False,
+                )
+        except torch.onnx.OnnxExporterError as error:
+            raise ModelError(
+                f"PyTorch can't export the network: {summary(error)}. Look for steps that depend "
+                "on a tensor's values or on the batch size."
+            ) from error
+        assert program is not None
+        model: onnx.ModelProto = program.model_proto
+        return model
+
+
+@contextlib.contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter warns about its own internals. What matters is checked on the saved file."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

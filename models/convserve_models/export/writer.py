@@ -1,0 +1,132 @@
+"""A bundle while it is being written."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+
+from convserve_models.bundle import MANIFEST_FILE, sha256_of
+from convserve_models.bundle.manifest import (
+    FORMAT_VERSION,
+    GateResult,
+    Manifest,
+    Preprocessing,
+    Variant,
+)
+from convserve_models.export.classifier import Classifier
+from convserve_models.export.graph.forms import save_weights, with_outputs, with_pixel_entry
+from convserve_models.imaging import Pixels
+from convserve_models.imaging.pool import IN_THREAD
+from convserve_models.imaging.view import resample, whole_view
+from convserve_models.inference.cores import usable_cores
+from convserve_models.inference.cpu import CpuEngine
+from convserve_models.inference.engine import ImageDecoder, TensorStacker
+from convserve_models.inference.heads import SOFTMAX, Head
+from convserve_models.inference.predictor import Predictor
+from convserve_models.inference.session import LOGITS, Session
+
+# Allowed `logit_distance` from the known answers, and for FP32 from the source's. CPUs round the
+# rescaling between int8 layers differently, and a step's difference there grows through the net.
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.25}
+
+_KNOWN_PIXELS_FILE = "known.pixels.npy"
+_KNOWN_IMAGES = 2
+
+
+def synthetic_images(count: int, recipe: Preprocessing) -> Pixels:
+    """Seeded blotches at several scales, which stir every layer much as a photo does.
+
+    Every second image is pure black and white, which shows integer overflow best.
+    """
+    random = np.random.default_rng(0)
+
+    def blotches(side: int) -> Pixels:
+        coarse = random.integers(0, 256, (side, side, recipe.channels), np.uint8)
+        return resample(coarse, whole_view(side, side, recipe.width, recipe.height, "bicubic"))
+
+    means = [np.mean([blotches(side) for side in (3, 9, 27)], axis=0) for _ in range(count)]
+    images = np.array(means, np.uint8)
+    images[1::2] = np.where(images[1::2, ..., :1] < 128, 0, 255)
+    return images
+
+
+def _stem(precision: str) -> str:
+    return "model" if precision == "fp32" else f"model.{precision}"
+
+
+class BundleWriter:
+    def __init__(self, folder: Path, classifier: Classifier) -> None:
+        self.folder = folder
+        self.classifier = classifier
+        self.head: Head = SOFTMAX
+        self.variants: dict[str, Variant] = {}
+
+    def add(self, precision: str, model: onnx.ModelProto) -> None:
+        weights = f"{_stem(precision)}.weights"
+        self.add_graphs(precision, save_weights(model, self.folder / weights), weights)
+
+    def add_graphs(self, precision: str, plain: onnx.ModelProto, weights: str) -> None:
+        """Takes a graph that points into a weights file of the bundle."""
+        variant = self.variants[precision] = Variant(
+            plain_graph=f"{_stem(precision)}.onnx",
+            pixels_graph=f"{_stem(precision)}.pixels.onnx",
+            weights=weights,
+            # Only a GPU runs fp16 as it will be served, so there it is held to FP32's answers.
+            known_logits=f"known.{'fp32' if precision == 'fp16' else precision}.npy",
+            tolerance=TOLERANCES[precision],
+        )
+        entry = with_pixel_entry(plain, self.classifier.preprocessing)
+        (self.folder / variant.plain_graph).write_bytes(plain.SerializeToString())
+        (self.folder / variant.pixels_graph).write_bytes(entry.SerializeToString())
+
+    def accept(self, precision: str, gate: GateResult) -> None:
+        self.variants[precision] = msgspec.structs.replace(self.variants[precision], gate=gate)
+
+    def remove(self, precision: str) -> None:
+        variant = self.variants.pop(precision)
+        shared = {other.weights for other in self.variants.values()}
+        for name in {variant.plain_graph, variant.pixels_graph, variant.weights} - shared:
+            (self.folder / name).unlink()
+
+    def megabytes(self, precision: str) -> float:
+        return (self.folder / self.variants[precision].weights).stat().st_size / 1e6
+
+    def predictor(
+        self,
+        precision: str,
+        *,
+        outputs: Sequence[str] = (),
+        tensors: bool = False,
+        threads: int = 0,
+    ) -> Predictor:
+        """Over the saved files. `outputs` names inner tensors to give in place of the usual."""
+        variant = self.variants[precision]
+        file = self.folder / (variant.plain_graph if tensors else variant.pixels_graph)
+        graph = with_outputs(file, outputs) if outputs else file.read_bytes()
+        session = Session(graph, self.folder / variant.weights, threads or usable_cores())
+        recipe = self.classifier.preprocessing
+        decoder = TensorStacker() if tensors else ImageDecoder(recipe, IN_THREAD)
+        return Predictor(precision, decoder, CpuEngine(session), self.head)
+
+    def finish(self, name: str) -> None:
+        """Writes the known answers, and then the manifest."""
+        pixels = synthetic_images(_KNOWN_IMAGES, self.classifier.preprocessing)
+        np.save(self.folder / _KNOWN_PIXELS_FILE, pixels)
+        for precision, variant in self.variants.items():
+            if not (file := self.folder / variant.known_logits).exists():
+                np.save(file, self.predictor(precision).run_each(pixels)[LOGITS])
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            name=name,
+            source=self.classifier.source,
+            preprocessing=self.classifier.preprocessing,
+            variants=self.variants,
+            known_pixels=_KNOWN_PIXELS_FILE,
+            sha256={path.name: sha256_of(path) for path in sorted(self.folder.iterdir())},
+            labels=self.classifier.labels,
+        )
+        (self.folder / MANIFEST_FILE).write_bytes(
+            msgspec.json.format(msgspec.json.encode(manifest))
+        )

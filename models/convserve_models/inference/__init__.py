@@ -1,0 +1,1 @@
+"""Running a bundle, with no transport and no metrics. It needs neither torch nor onnx."""

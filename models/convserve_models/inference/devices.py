@@ -1,0 +1,120 @@
+"""Choosing the device and the precision, and saying why when it is not what was asked for."""
+
+import importlib.metadata
+import logging
+from pathlib import Path
+
+import onnxruntime
+
+from convserve_models.bundle import Bundle
+from convserve_models.errors import ModelError
+from convserve_models.imaging.pool import IN_THREAD, DecoderPool
+from convserve_models.inference.cpu import CpuEngine
+from convserve_models.inference.cuda.fast import open_fast_path
+from convserve_models.inference.cuda.plain import CudaEngine
+from convserve_models.inference.engine import Decoder, Engine, ImageDecoder, TensorStacker
+from convserve_models.inference.heads import SOFTMAX
+from convserve_models.inference.network import Network
+from convserve_models.inference.predictor import Predictor
+from convserve_models.inference.session import CUDA
+
+log = logging.getLogger(__name__)
+
+_FASTEST = {"cpu": "int8", "cuda": "fp16"}
+# Decoding holds the GIL for part of its time. Past this many images a second, that starts to tell.
+_MAX_THREADED_RATE = 700
+_REINSTALL = (
+    "Run `pip uninstall onnxruntime onnxruntime-gpu`, and install convserve with the `cuda` extra "
+    "and without `cpu`"
+)
+
+
+class Devices:
+    """Opens a predictor for each bundle, warm and checked against its known answers.
+
+    `device` is auto, cpu, cuda or cuda:N. `close` ends the predictors' helper processes.
+    """
+
+    driver = Path("/dev/nvidiactl")  # It exists where there is a GPU.
+
+    def __init__(
+        self, device: str, precision: str, cores: int, cuda_fast_path: bool = False
+    ) -> None:
+        self._kind, _, index = device.partition(":")
+        self._gpu, self._fast = int(index or 0), precision == "fast"
+        self._cuda_fast_path, self.cores = cuda_fast_path, cores
+        self._pool = DecoderPool(limit=cores)
+
+    def open(self, bundle: Bundle) -> Predictor:
+        if self._kind != "cpu":
+            try:
+                return self._on_cuda(bundle)
+            except _NoCudaError as error:
+                if self._kind == "cuda":
+                    raise ModelError(f"CUDA can't be used. {error} Or use --device cpu.") from error
+                if self.driver.exists():
+                    log.warning("A GPU IS PRESENT BUT CAN'T BE USED, so the CPU is. %s", error)
+        network = self._network(bundle, "cpu")
+        engine = CpuEngine.tuned(network, self.cores)
+        needs_helpers = self.cores > 1 and engine.images_per_s > _MAX_THREADED_RATE
+        pool = self._pool if needs_helpers else IN_THREAD
+        return _checked(network, ImageDecoder(bundle.manifest.preprocessing, pool), engine)
+
+    def open_for_tensors(self, bundle: Bundle, beside: Predictor) -> Predictor:
+        """On the same device, and in the same precision."""
+        network = Network.for_tensors(bundle, beside.precision)
+        engine: Engine = (
+            CpuEngine.tuned(network, self.cores)
+            if beside.engine.device == "cpu"
+            else CudaEngine.on_gpu(network, self._gpu, self.cores)
+        )
+        return _checked(network, TensorStacker(), engine)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _on_cuda(self, bundle: Bundle) -> Predictor:
+        if CUDA not in onnxruntime.get_available_providers():
+            cause = "This onnxruntime has no CUDA provider"
+            if any(importlib.metadata.distributions(name="onnxruntime-gpu")):
+                cause = "onnxruntime has overwritten onnxruntime-gpu"
+            raise _NoCudaError(f"{cause}. {_REINSTALL}.")
+        network, recipe = self._network(bundle, "cuda"), bundle.manifest.preprocessing
+        try:
+            if self._cuda_fast_path:
+                parts = open_fast_path(network, recipe, self._gpu, self.cores, self._pool)
+                return _checked(network, *parts)
+            engine = CudaEngine.on_gpu(network, self._gpu, self.cores)
+            return _checked(network, ImageDecoder(recipe, self._pool), engine)
+        except ImportError as error:
+            raise _NoCudaError(f"A library is missing ({error}). {_REINSTALL}.") from error
+        except Exception as error:  # Three libraries, whose errors share no base class.
+            raise _NoCudaError(
+                f"{str(error).rstrip('.')}. Check that `nvidia-smi` shows GPU {self._gpu}, with "
+                "free memory and a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not "
+                "hide it."
+            ) from error
+
+    def _network(self, bundle: Bundle, device: str) -> Network:
+        """A bundle holds only the variants that passed their checks."""
+        manifest, fastest = bundle.manifest, _FASTEST[device]
+        if self._fast and fastest in manifest.variants:
+            return Network.for_pixels(bundle, fastest)
+        if self._fast and device == "cpu":
+            log.warning(
+                "%s has no int8 variant, so it runs in FP32. Make one with `convserve export` and "
+                "its --calibrate IMAGE_DIR.",
+                manifest.name,
+            )
+        elif self._fast:
+            log.warning("%s failed export's fp16 check, so it runs in FP32.", manifest.name)
+        return Network.for_pixels(bundle, "fp32")
+
+
+def _checked(network: Network, decoder: Decoder, engine: Engine) -> Predictor:
+    network.check(predictor := Predictor(network.precision, decoder, engine, SOFTMAX))
+    return predictor
+
+
+class _NoCudaError(Exception):
+    """The cause, and the cure."""

@@ -1,0 +1,65 @@
+"""One graph of a bundle, and the answers that it has to give on the device that runs it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from convserve_models.bundle import Bundle
+from convserve_models.errors import ModelError
+from convserve_models.imaging import normalised
+from convserve_models.inference.engine import Array
+from convserve_models.inference.predictor import Predictor
+from convserve_models.inference.session import LOGITS, Floats
+
+
+def logit_distance(logits: Floats, reference: Floats) -> float:
+    """The worst image's RMS difference, relative to the spread of its logits where that is over 1.
+
+    It is NaN if any logit is, so test it with `not distance <= tolerance`.
+    """
+    rms = np.sqrt(np.square(logits - reference).mean(axis=1))
+    return float((rms / np.maximum(reference.std(axis=1), 1)).max())
+
+
+@dataclass(frozen=True)
+class Network:
+    precision: str
+    graph: Path
+    weights: Path
+    known_inputs: Array
+    known_logits: Floats
+    tolerance: float
+
+    @classmethod
+    def for_pixels(cls, bundle: Bundle, precision: str) -> Self:
+        variant = bundle.manifest.variants[precision]
+        graph, weights = bundle.folder / variant.pixels_graph, bundle.folder / variant.weights
+        known = bundle.known_pixels, bundle.known_logits[precision]
+        return cls(precision, graph, weights, *known, variant.tolerance)
+
+    @classmethod
+    def for_tensors(cls, bundle: Bundle, precision: str) -> Self:
+        """The plain graph, which takes normalised floats."""
+        return replace(
+            cls.for_pixels(bundle, precision),
+            graph=bundle.folder / bundle.manifest.variants[precision].plain_graph,
+            known_inputs=normalised(bundle.known_pixels, bundle.manifest.preprocessing),
+        )
+
+    def check(self, predictor: Predictor) -> None:
+        """Raises ModelError unless it gives the known answers in every mode. That warms it, too."""
+        count = len(self.known_inputs)
+        for size, alone in predictor.engine.modes:
+            for first in range(count):
+                rows = (first + np.arange(size)) % count
+                logits = predictor.run(self.known_inputs[rows], alone)[LOGITS]
+                if not (gap := logit_distance(logits, self.known_logits[rows])) <= self.tolerance:
+                    exact = self.precision == "fp32"
+                    cure = "Export it again here" if exact else "Use --precision fp32"
+                    raise ModelError(
+                        f"The {self.precision} network in {self.graph.parent} gives wrong answers "
+                        f"on this {predictor.engine.device}: they are {gap:.2g} from the known "
+                        f"ones, and {self.tolerance:.2g} is allowed. {cure}."
+                    )

@@ -1,0 +1,69 @@
+"""onnxruntime, set up in one way for calibration, export checks and serving."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from convserve_models.errors import ModelError
+
+Floats = NDArray[np.float32]
+Outputs = dict[str, Floats]  # By name, each with a row for each image.
+LOGITS = "logits"
+
+# Export checks this size, and the server never exceeds it, which bounds onnxruntime's memory.
+MAX_BATCH = 32
+
+CUDA = "CUDAExecutionProvider"
+_CPU = "CPUExecutionProvider"
+
+Provider = tuple[str, dict[str, Any]]  # Its name and its options.
+
+
+def cuda_provider(gpu: int, **options: Any) -> Provider:
+    onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
+    # TF32 keeps 10 bits, which is not PyTorch's FP32 answer.
+    return CUDA, {"device_id": gpu, "use_tf32": 0, **options}
+
+
+def load_graph(
+    graph: bytes, weights: Path, provider: Provider, threads: int
+) -> onnxruntime.InferenceSession:
+    """On exactly that provider. By itself, onnxruntime falls back to the CPU in three ways."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Failures are raised, and need not be printed as well.
+    options.intra_op_num_threads = threads
+    # Threads may spin between the layers of a run, but not after it.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # This copies the weights. Left to itself onnxruntime maps the file, so that overwriting a
+    # bundle would change or crash a running server.
+    data = np.fromfile(weights, np.uint8)
+    options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
+    name, _ = provider
+    if name != _CPU:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # Node by node.
+    try:
+        # The flag stops it when creating the session fails, and later when a run does.
+        session = onnxruntime.InferenceSession(graph, options, [provider], enable_fallback=False)
+    except Exception as error:  # Its errors share no base class.
+        raise ModelError(f"onnxruntime can't load the network with {name}: {error}") from error
+    if session.get_providers()[0] != name:
+        raise ModelError(f"onnxruntime could not start {name}.")
+    return session
+
+
+class Session:
+    """A graph with one input. Threads may run it at once."""
+
+    def __init__(
+        self, graph: bytes, weights: Path, threads: int, provider: Provider = (_CPU, {})
+    ) -> None:
+        self._session = load_graph(graph, weights, provider, threads)
+        self._input = self._session.get_inputs()[0].name
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, batch: NDArray[Any]) -> Outputs:
+        values = self._session.run(self._outputs, {self._input: batch})
+        return dict(zip(self._outputs, values, strict=True))

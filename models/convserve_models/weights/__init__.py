@@ -1,0 +1,1 @@
+"""Reading PyTorch weights, published or the user's, into a network."""

@@ -1,0 +1,66 @@
+"""Bundles of zoo models, exported on first use by a subprocess so that torch stays out of here."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import platformdirs
+
+from convserve_models.bundle import is_bundle
+from convserve_models.bundle.manifest import FORMAT_VERSION
+from convserve_models.choices import EXTRAS
+from convserve_models.errors import ModelError
+from convserve_models.progress import Progress
+from convserve_models.zoo import ZooModel
+
+# Raise this when export starts to write something better from the same weights and ranges.
+_EXPORT_REVISION = 1
+_EXPORTER = "convserve_models.export.zoo_bundle"
+
+
+def cache_folder(model: ZooModel) -> Path:
+    recipe = model.int8_recipe_file.read_bytes() if model.int8_recipe_file.exists() else b""
+    key = (
+        FORMAT_VERSION,
+        _EXPORT_REVISION,
+        model.sha256,
+        model.preprocessing,
+        model.labels,
+        recipe,
+    )
+    root = os.environ.get("CONVSERVE_CACHE") or platformdirs.user_cache_dir("convserve")
+    return Path(root, f"{model.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}")
+
+
+def cached_bundle(model: ZooModel, progress: Progress, stop: threading.Event | None = None) -> Path:
+    """Setting `stop` ends an export that is under way, which then counts as failed."""
+    folder = cache_folder(model)
+    if is_bundle(folder):
+        return folder
+    if not all(map(importlib.util.find_spec, EXTRAS["export"])):
+        raise ModelError(
+            f"{model.name} has to be exported once, which needs PyTorch. Install convserve with "
+            "the `export` extra, or export it elsewhere and name the bundle's folder."
+        )
+    progress.say(f"Exporting {model.name} into the cache. This happens once.")
+    # -P keeps Python files in the working folder from shadowing the installed packages.
+    command = [sys.executable, "-P", "-m", _EXPORTER, model.name, str(folder)]
+    cause = ""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            while process.returncode is None and not (stop and stop.is_set()):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    cause, _ = process.communicate(timeout=0.1)
+        finally:
+            process.terminate()
+    # The folder decides, not the exit code: another process may have got there first.
+    if not is_bundle(folder):
+        raise ModelError(
+            cause.strip() or f"Exporting {model.name} failed (exit code {process.returncode})."
+        )
+    return folder

@@ -1,0 +1,1 @@
+"""Users' files that both sides read: credentials, folders of images, and labels."""

@@ -1,0 +1,111 @@
+"""Images with their labels, read in one way by `evaluate`, `bench` and `export --calibrate`."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve_proto.files.errors import DatasetError
+from convserve_proto.files.images import find_images
+from convserve_proto.files.label_table import read_label_table
+from convserve_proto.files.text import lines_of, read_text
+
+_TABLE, _LIST = "labels.csv", "labels.txt"
+_REMEDY = f"Put each class in a subfolder of its name, or add a {_TABLE} of path and label."
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    place: Path  # As the user gave it.
+    paths: list[Path]
+    # As they are written. With no file they are subfolders' names, and empty outside of those.
+    labels: list[str]
+    label_file: Path | None
+
+    def classes(self, names: Sequence[str] | None) -> list[int]:
+        """Each image's class, among a model's `names`, or by number alone if those are not known.
+
+        Raises DatasetError unless every image has one.
+        """
+        if not any(self.labels):
+            raise DatasetError(f"The images in {self.place} have no labels. {_REMEDY}")
+        if not all(self.labels):
+            stray = self.paths[self.labels.index("")]
+            raise DatasetError(f"{stray} is in no subfolder, so it has no label. {_REMEDY}")
+        table = self._table(names)
+        return [table[label] for label in self.labels]
+
+    def _table(self, names: Sequence[str] | None) -> dict[str, int]:
+        labels, known = dict.fromkeys(self.labels), [_composed(name) for name in names or ()]
+        indices, counts = {name: n for n, name in enumerate(known)}, Counter(known)
+        by_name = {label: indices[key] for label in labels if (key := _composed(label)) in indices}
+        by_number = {
+            label: int(label)
+            for label in labels
+            if label.isdecimal() and len(label) < 10 and (not names or int(label) < len(names))
+        }
+        # Where classes are named by other numbers, labels are all names or else all numbers.
+        if len(by_name) < len(labels) and len(by_number) == len(labels):
+            return by_number
+        table = by_name if any(map(str.isdecimal, known)) else by_number | by_name
+        where = (
+            f"{self.label_file} has the label"
+            if self.label_file
+            else f"{self.place} has the subfolder"
+        )
+        for label in labels:
+            if label not in table:
+                raise DatasetError(f"{where} {label[:100]!r}, {_not_among(names)}")
+            if counts[_composed(label)] > 1:
+                raise DatasetError(
+                    f"{where} {label!r}, which is the name of several classes. Use its number."
+                )
+        return table
+
+
+def read_image_set(place: Path) -> ImageSet:
+    """`place` is a folder of images, or a CSV file that lists them."""
+    if not place.is_dir():
+        if place.suffix.lower() not in (".csv", ".tsv"):
+            raise DatasetError(f"{place} is not a folder of images, or a .csv of path and label.")
+        table = read_label_table(place)
+        return ImageSet(place, [*table], [*table.values()], place)
+
+    paths = [Path(path) for path in find_images(place)]
+    if (file := place / _TABLE).exists():
+        table = read_label_table(file)
+        listed = {os.path.realpath(path) for path in table}
+        if left_out := [path for path in paths if os.path.realpath(path) not in listed]:
+            raise DatasetError(
+                f"{file} has no line for {len(left_out):,} of the images, such as {left_out[0]}. "
+                "Add them or, to use only those listed, give that file in place of the folder."
+            )
+        return ImageSet(place, [*table], [*table.values()], file)
+    if (file := place / _LIST).exists():
+        if len(labels := lines_of(read_text(file), file)) != len(paths):
+            raise DatasetError(
+                f"{file} has {len(labels)} labels for {len(paths)} images. It needs one line for "
+                f"each image, in the order of their sorted paths. Or use a {_TABLE} of path and "
+                "label, in any order."
+            )
+        return ImageSet(place, paths, labels, file)
+    depth = len(place.parts)
+    folders = [path.parts[depth] if len(path.parts) > depth + 1 else "" for path in paths]
+    return ImageSet(place, paths, folders, None)
+
+
+def _composed(text: str) -> str:
+    """macOS stores the accents in a folder's name apart from their letters."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _not_among(names: Sequence[str] | None) -> str:
+    if not names:
+        return "and this protocol gives no class names. Label the images by class number."
+    examples = ", ".join(map(repr, names[:3]))
+    return (
+        f"which is not one of the model's classes. Use their names, such as {examples}, or their "
+        f"numbers from 0 to {len(names) - 1}."
+    )

@@ -1,0 +1,1 @@
+"""The two ports. Each protocol is an adapter over the service."""

@@ -1,0 +1,132 @@
+"""The HTTP port: probes, metrics, plain classification, the Open Inference Protocol, a page."""
+
+import asyncio
+import contextlib
+import logging
+
+import prometheus_client
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from convserve_proto import MAX_MESSAGE_BYTES
+from convserve_server.api import ports
+from convserve_server.api.http.bodies import Bodies, json_response
+from convserve_server.api.http.oip import oip_routes
+from convserve_server.api.http.page import page
+from convserve_server.api.http.plain import plain_routes
+from convserve_server.api.security import Security
+from convserve_server.errors import RequestError, ServeError, TooLargeError, UnauthenticatedError
+from convserve_server.scheduling.service import Service
+from convserve_server.settings import Settings
+from convserve_server.telemetry.call import Call
+
+log = logging.getLogger(__name__)
+
+_LIVE, _READY = ("/healthz", "/v2/health/live"), ("/readyz", "/v2/health/ready")
+_CODES = {
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "NOT_FOUND": 404,
+    "RESOURCE_EXHAUSTED": 429,
+    "INTERNAL": 500,
+    "UNAVAILABLE": 503,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class HttpServer:
+    def __init__(
+        self, service: Service, security: Security, settings: Settings, cores: int
+    ) -> None:
+        self._service, self._security = service, security
+        self._under_way, self._idle, self._stopping = 0, asyncio.Event(), False
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
+        app.add_routes(
+            [
+                web.get("/", page),
+                web.get("/metrics", _metrics),
+                *(web.get(path, self._probe) for path in _LIVE + _READY),
+                *plain_routes(service, bodies := Bodies(cores)),
+                *oip_routes(service, bodies),
+            ]
+        )
+        # A caller that hangs up cancels its handler, and so its work.
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=1
+        )
+
+        host, port = settings.host, settings.http_port
+        try:
+            self._socket = ports.listen(
+                host, settings.usual_http_port if port is None else port, "--http-port"
+            )
+        except ServeError:
+            if port is not None:
+                raise
+            log.warning(
+                "Port %d is taken, so HTTP gets a free one. --http-port fixes it.",
+                settings.usual_http_port,
+            )
+            self._socket = ports.listen(host, 0, "--http-port")
+        scheme = "https" if security.http_tls else "http"
+        self.url = f"{scheme}://{ports.address(host, self._socket.getsockname()[1])}"
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        tls = self._security.http_tls
+        self._site = web.SockSite(self._runner, self._socket, ssl_context=tls, backlog=1024)
+        await self._site.start()
+
+    async def stop(self, seconds: float) -> None:
+        """aiohttp's own shutdown stops reading, which would strand a request that is half sent."""
+        self._stopping = True
+        await self._site.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._under_way:
+                    self._idle.clear()
+                    await self._idle.wait()
+        await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._under_way += 1
+        try:
+            self._check_caller(request)
+            response = await handler(request)
+        except RequestError as error:
+            code = 413 if isinstance(error, TooLargeError) else _CODES[error.status]
+            response = json_response({"error": str(error)}, code)
+            response.headers.update(_HEADERS.get(code, {}))
+            error.__traceback__ = None  # Its frames hold the request.
+        except web.HTTPException as error:
+            hint = "To classify, POST an image to /v1/models/NAME/classify"
+            response = json_response({"error": f"{error.reason}. {hint}."}, error.status)
+        finally:
+            self._under_way -= 1
+            if not self._under_way:
+                self._idle.set()
+        if self._stopping:
+            response.force_close()
+        return response
+
+    def _check_caller(self, request: web.Request) -> None:
+        if request.path in _LIVE + _READY:
+            return
+        try:
+            if self._security.needs_certificate and not request.get_extra_info("peercert"):
+                raise UnauthenticatedError("This server needs a client certificate.")
+            if request.path != "/":  # The page asks for the key.
+                self._security.check_key(request.headers.get("Authorization", ""))
+        except UnauthenticatedError as error:
+            Call("http").record(error.status)
+            raise
+
+    async def _probe(self, request: web.Request) -> web.Response:
+        well = not self._service.failure and (request.path in _LIVE or self._service.ready)
+        return web.Response(status=200 if well else 503)
+
+
+async def _metrics(request: web.Request) -> web.Response:
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=prometheus_client.generate_latest(), headers=headers)

@@ -1,0 +1,135 @@
+"""Keeping the loaded models in step with the folders that they come from."""
+
+import contextlib
+import ctypes
+import gc
+import logging
+import weakref
+
+from convserve_models.bundle import Bundle, is_bundle
+from convserve_models.errors import ModelError
+from convserve_models.inference.devices import Devices
+from convserve_server.errors import ServeError
+from convserve_server.repository import Repository
+from convserve_server.repository.model import Model
+from convserve_server.repository.places import Key, Places, VersionFolder
+from convserve_server.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+_Stamp = frozenset[tuple[str, int, int, int]]  # It changes whenever a file of the folder does.
+
+
+class Loader:
+    """Its methods block, and one thread at a time may call them.
+
+    It polls, because file events don't cross network file systems or every container's mounts.
+    """
+
+    def __init__(self, places: Places, devices: Devices) -> None:
+        self._places, self._devices = places, devices
+        self._models: dict[Key, Model] = {}
+        self._seen: dict[Key, _Stamp] = {}  # At the last look.
+        self._tried: dict[Key, _Stamp] = {}
+        self._rejected: dict[Key, str] = {}
+        self._problems: set[str] = set()
+        self._retired: list[weakref.ref[Model]] = []
+
+    def load_all(self) -> Repository:
+        """A bad version is passed over if its model has a good one, as it would be later on."""
+        scan = self._places.scan()
+        if scan.problems:
+            raise ServeError(scan.problems[0])
+        for key, found in scan.versions.items():
+            self._seen[key] = _stamp(found)
+            self._load(found, self._seen[key])
+        served = {name for name, _ in self._models}
+        for (name, _), cause in reversed(self._rejected.items()):
+            if name not in served:
+                raise ServeError(cause)
+        self._report([])
+        return Repository(self._models.values())
+
+    def refresh(self) -> Repository | None:
+        """None if nothing changed. A change counts once two looks in a row agree on it."""
+        self._free_retired()
+        try:
+            scan = self._places.scan()
+        except OSError as error:
+            self._report([f"The watched folders can't be read ({error})."])
+            return None
+        before, earlier = dict(self._models), self._seen
+        self._seen = {key: _stamp(found) for key, found in scan.versions.items()}
+        for key, stamp in self._seen.items():
+            if stamp == earlier.get(key) != self._tried.get(key):
+                self._load(scan.versions[key], stamp)
+        for key in sorted(self._tried.keys() - self._seen.keys() - earlier.keys()):
+            self._remove(key)
+        self._report(scan.problems)
+        if self._models == before:
+            return None
+        self._retired += [weakref.ref(m) for m in set(before.values()) - set(self._models.values())]
+        return Repository(self._models.values())
+
+    def _load(self, found: VersionFolder, stamp: _Stamp) -> None:
+        name, version, folder, _ = found
+        key = name, version
+        self._tried[key] = stamp
+        self._rejected.pop(key, None)
+        try:
+            if not is_bundle(folder):
+                return
+            model = Model(name, version, Bundle.open(folder), self._devices)
+        except Exception as error:  # Whatever is in the folder, the other versions go on.
+            known = isinstance(error, ModelError)
+            self._rejected[key] = str(error) if known else f"{folder} can't be loaded: {error}."
+            return
+        finally:
+            _return_free_memory()
+        if _stamp(found) == stamp:  # Or what was loaded may not be what was checked.
+            self._models[key] = model
+            facts = {"precision": model.precision, "device": model.device}
+            log.info(
+                "Loaded %s version %d from %s: %s on %s.",
+                *(name, version, folder, *facts.values()),
+                extra={"event": "loaded", "model": name, "version": version, **facts},
+            )
+
+    def _remove(self, key: Key) -> None:
+        name, version = key
+        replaced = any(other[0] == name for other in self._models.keys() & self._seen.keys())
+        if key in self._models and not replaced and any(other == name for other, _ in self._seen):
+            return  # Its successor is not whole yet.
+        del self._tried[key]
+        self._rejected.pop(key, None)
+        if self._models.pop(key, None):
+            fields = {"event": "unloaded", "model": name, "version": version}
+            log.info("Unloaded %s version %d.", name, version, extra=fields)
+
+    def _report(self, problems: list[str]) -> None:
+        """Says each thing once, for as long as it lasts."""
+        current = {*problems, *self._rejected.values()}
+        for problem in sorted(current - self._problems):
+            log.error("%s What is loaded keeps serving.", problem, extra={"event": "rejected"})
+        self._problems = current
+        metrics.REJECTED_BUNDLES.set(len(current))
+
+    def _free_retired(self) -> None:
+        if self._retired:
+            gc.collect()
+            self._retired = [model for model in self._retired if model()]
+            _return_free_memory()
+
+
+def _stamp(found: VersionFolder) -> _Stamp:
+    with contextlib.suppress(OSError):  # A file went away under our eyes.
+        files = list(found.folder.iterdir()) if found.watched else []
+        stats = ((file.name, file.stat()) for file in files if file.name[0] != ".")
+        return frozenset((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in stats)
+    return frozenset()
+
+
+def _return_free_memory() -> None:
+    """glibc keeps freed memory in each thread's arena until it is asked for it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,125 @@
+"""One loaded version of a model: its predictors, and what the server makes of their outcomes."""
+
+import enum
+import logging
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convserve_models.bundle import Bundle
+from convserve_models.errors import ImageError, ModelError
+from convserve_models.inference.devices import Devices
+from convserve_models.inference.network import Network
+from convserve_models.inference.predictor import Answer, Predictor
+from convserve_models.inference.session import Floats
+from convserve_proto import ImageSource
+from convserve_server.errors import InternalError, InvalidRequestError, NotReadyError, RequestError
+from convserve_server.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+Input = ImageSource | Floats
+
+
+class InputKind(enum.IntEnum):
+    """They take different graphs, and so can't share a batch."""
+
+    IMAGES = 0
+    TENSORS = 1  # Preprocessed by the caller.
+
+
+class Job(NamedTuple):
+    input: Input
+    top_k: int
+    admitted_at: float  # By time.perf_counter.
+
+
+class Served(NamedTuple):
+    model: "Model"
+    answer: Answer
+    admitted_at: float
+
+    @property
+    def stages_ms(self) -> tuple[float, float, float]:
+        return self.answer.batch.stages_ms(self.admitted_at)
+
+
+Outcome = Served | RequestError
+
+
+def only_answer(outcomes: list[Outcome]) -> Served:
+    """For a request of one image, whose error is the request's."""
+    if isinstance(outcome := outcomes[0], RequestError):
+        raise outcome
+    return outcome
+
+
+class Model:
+    def __init__(self, name: str, version: int, bundle: Bundle, devices: Devices) -> None:
+        self.name, self.version, self.predictor = name, version, devices.open(bundle)
+        self.precision, self.device = self.predictor.precision, self.predictor.engine.device
+        self.labels, self.preprocessing = bundle.manifest.labels, bundle.manifest.preprocessing
+        self.failure: str | None = None  # Set once the device can no longer be trusted.
+        self._bundle, self._devices = bundle, devices
+        # This takes another copy of the weights, so it waits until somebody sends a tensor.
+        self._tensor_predictor: Predictor | None = None
+        self._opening = threading.Lock()
+
+    def classify(self, kind: InputKind, jobs: Sequence[Job], alone: bool) -> list[Outcome]:
+        """One outcome for each job. It never raises, and a bad image fails alone."""
+        outcomes: list[Outcome]
+        try:
+            predictor = self._for_tensors() if kind is InputKind.TENSORS else self.predictor
+            inputs, top_k, admitted_at = zip(*jobs, strict=True)
+            outcomes = [
+                Served(self, found, at) if isinstance(found, Answer) else _refusal(found)
+                for found, at in zip(
+                    predictor.predict(inputs, top_k, alone), admitted_at, strict=True
+                )
+            ]
+        except NotReadyError as error:
+            outcomes = [NotReadyError(str(error)) for _ in jobs]
+        except Exception:
+            log.exception("Running %s failed.", self.name, extra={"model": self.name})
+            outcomes = [InternalError() for _ in jobs]
+            try:
+                Network.for_pixels(self._bundle, self.precision).check(self.predictor)
+            except Exception as error:
+                self.failure = f"{self.name} no longer works on {self.device}: {error}"
+        self._count(outcomes)
+        return outcomes
+
+    def _count(self, outcomes: list[Outcome]) -> None:
+        served = []
+        for outcome in outcomes:
+            if isinstance(outcome, Served):
+                served.append(outcome)
+            else:
+                metrics.series(metrics.IMAGES, self.name, outcome.status).inc()
+        metrics.series(metrics.IMAGES, self.name, "OK").inc(len(served))
+        if served:
+            for stage, ms in zip(
+                ("queue", "decode", "inference"), served[0].stages_ms, strict=True
+            ):
+                metrics.series(metrics.STAGE_SECONDS, self.name, stage).observe(ms / 1e3)
+            metrics.series(metrics.BATCH_SIZE, self.name).observe(len(served))
+
+    def _for_tensors(self) -> Predictor:
+        with self._opening:
+            try:
+                self._tensor_predictor = self._tensor_predictor or self._open_for_tensors()
+            except (ModelError, OSError) as error:
+                log.error("%s can't take tensors: %s", self.name, error, extra={"model": self.name})
+                raise NotReadyError(
+                    f"{self.name} can't be loaded for tensors. The server's log has the cause."
+                ) from None
+            return self._tensor_predictor
+
+    def _open_for_tensors(self) -> Predictor:
+        if Bundle.open(folder := self._bundle.folder).manifest != self._bundle.manifest:
+            raise ModelError(f"{folder} has changed since it was loaded.")
+        return self._devices.open_for_tensors(self._bundle, beside=self.predictor)
+
+
+def _refusal(error: Exception) -> RequestError:
+    return InvalidRequestError(str(error)) if isinstance(error, ImageError) else InternalError()

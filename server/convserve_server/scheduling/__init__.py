@@ -1,0 +1,1 @@
+"""From a request to its outcomes: admission, queueing, and gathering the answers."""
