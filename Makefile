@@ -42,7 +42,7 @@ check-proto: .venv-proto/installed
 	rm -rf .venv-proto/fresh && mkdir .venv-proto/fresh
 	$(call protoc,.venv-proto/fresh)
 	diff -r -x __init__.py -x __pycache__ -x '*.proto' .venv-proto/fresh/convserve_proto/v1 proto/convserve_proto/v1
-	PYTHONPATH=client:proto .venv-proto/bin/python -c 'import convserve, convserve_proto.v1.oip_pb2; convserve.Client().close()'
+	PYTHONPATH=client:models:proto .venv-proto/bin/python -c 'import convserve, convserve_proto.v1.oip_pb2; convserve.Client().close()'
 
 int8-recipes: .venv/installed-dev
 	$(BIN)/python -m convserve_models.export.zoo_recipes "$(DATA)/photos" \

@@ -107,9 +107,9 @@ def test_a_bundle_of_format_1_in_int8():
 def test_mistakes(model, shades_bundle, tmp_path):
     with pytest.raises(convserve.ModelNotFoundError, match="resnet50"):
         convserve.load("resnet51")
-    for option in ({"precision": "int8"}, {"device": "gpu"}):
-        with pytest.raises(ValueError, match=f"not '{[*option.values()][0]}'"):
-            convserve.load(shades_bundle, **option)
+    for option, value in (("precision", "int8"), ("device", "gpu")):
+        with pytest.raises(ValueError, match=f"not '{value}'"):
+            convserve.load(shades_bundle, **{option: value})
     (shutil.copytree(shades_bundle, tmp_path / "b") / "model.weights").write_bytes(b"half")
     with pytest.raises(convserve.ConvserveError, match="damaged"):
         convserve.load(tmp_path / "b")

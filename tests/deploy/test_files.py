@@ -31,7 +31,7 @@ def options_of(arguments):
 
 
 @needs("docker-compose")
-def test_compose():
+def test_compose(tmp_path):
     config = output("docker-compose", "--profile=*", "config", "--format=json")
     services = json.loads(config)["services"]
     published = [port for service in services.values() for port in service.get("ports", [])]
@@ -40,7 +40,8 @@ def test_compose():
     assert {name for name, s in services.items() if "profiles" not in s} == {"export", "server"}
     targets = re.findall(r"^FROM .* AS (\S+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
     assert {s["build"]["target"] for s in services.values() if "build" in s} <= set(targets)
-    assert options_of(services["bench"]["command"])["target"] == "server:50051"
+    bench = [word.replace("/reports", str(tmp_path)) for word in services["bench"]["command"]]
+    assert options_of(bench)["target"] == "server:50051"
     for name in ("server", "gpu", "replica"):
         options = options_of(services[name]["command"])
         grace = int(services[name]["stop_grace_period"].removesuffix("s"))

@@ -142,7 +142,7 @@ def test_names_stay_text_and_give_way_only_on_a_terminal(tmp_path):
     [
         (["resnet19"], "not a zoo model (lenet5"),
         ([ROOT / "docs"], "a bundle's folder or an .onnx file"),
-        (["lenet5", "--size", "0x5"], "such as 320 or 480x640"),
+        (["lenet5", "--size", "0x5"], "such as 224 or 192x256"),
         (["lenet5", "--size", "64", "--json"], "classifier.0 takes 120 values"),
     ],
 )

@@ -45,7 +45,8 @@ def test_labels_txt_follows_the_paths_as_a_c_locale_sorts_them(paths):
     [
         'path,label\nday-2/1.png,"café, noir"\nday/1.png,cat\na b.jpg,dog',
         "a b.jpg,2\n./day/1.png, 0\nday-2\\1.png,1\n\nday/1.png,0\n",
-        "\ufeffMy labels;;\r\n;Class;File name\r\n0;dog;a b.jpg\r\n1;cat;day/1.png\r\n2;café, noir;day-2/1.png\r\n;;\r\n",
+        "\ufeffMy labels;;\r\n;Class;File name\r\n0;dog;a b.jpg\r\n1;cat;day/1.png\r\n"
+        "2;café, noir;day-2/1.png\r\n;;\r\n",
         "foto\tart\na b.jpg\tdog\nday/1.png\tcat\nday-2/1.png\tcafe\u0301, noir\n",
     ],
     ids=["plain", "no header", "spreadsheet", "tabs"],

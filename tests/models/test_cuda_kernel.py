@@ -46,7 +46,7 @@ extern "C" void launch(const Order* orders, unsigned char* batch, int images) {
     ids=["bilinear", "bicubic", "oblong"],
 )
 def test_the_kernel_gives_the_cpus_pixels(recipe, tmp_path):
-    flags = [*plan.kernel_options(recipe), f"-I{ROOT}/models/convserve_models/cuda"]
+    flags = [*plan.kernel_options(recipe), f"-I{ROOT}/models/convserve_models/inference/cuda"]
     command = ["c++", "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "kernel.so", *flags]
     subprocess.run(command, input=HARNESS, text=True, check=True)
 

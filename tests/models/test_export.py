@@ -32,7 +32,7 @@ def edit_manifest(folder, change):
 def test_a_moved_bundle_holds_a_plain_classifier_for_any_tool(bundle):
     onnx.checker.check_model(bundle / "model.onnx", full_check=True)
     session, images = onnxruntime.InferenceSession(bundle / "model.onnx"), torch.randn(7, 1, 32, 32)
-    (logits,) = logits(["logits"], {"input": images.numpy()})
+    (logits,) = session.run(["logits"], {"input": images.numpy()})
     expected = zoo_classifier("lenet5", SourceOptions(), Progress()).network.run(images.numpy())
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from convserve.cli.terminal import printable
 from convserve_models.bundle.manifest import Preprocessing
+from convserve_models.bundle.verdict import describe
 from convserve_models.cost.layers import Layer, Shape, sides
-from convserve_models.export.gate import describe
 from convserve_models.inspect.report import BundleFacts, Report, Timing
 
 _PARAMETERS, _COMPUTE, _TIME = "cyan", "magenta", "yellow"

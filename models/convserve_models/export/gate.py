@@ -56,12 +56,3 @@ def _top1_failure(fp32_right: NDArray[np.bool_], right: NDArray[np.bool_]) -> st
     if margins.mean() + noise >= 0:
         return None
     return f"it keeps less than {KEPT_TOP1:.0%} of FP32's top-1, by more than the sample's noise"
-
-
-def describe(result: GateResult) -> str:
-    agreement = result.same_top1 / result.images
-    text = f"the same top-1 as FP32 on {agreement:.1%} of {result.images} held-out images"
-    if result.fp32_correct and result.correct is not None:
-        kept = result.correct / result.fp32_correct
-        text += f"; {result.correct} right against FP32's {result.fp32_correct} ({kept:.1%})"
-    return text

@@ -8,8 +8,8 @@ from convserve_models.errors import ImageError
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
-# Pillow scales these PNG samples to 8 bits, but not the colour that stands for transparency.
-_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+# By Pillow's name for a PNG's samples: the largest of them, and what scales them to 8 bits.
+_GREY_DEPTHS = {"L;2": (3, 85), "L;4": (15, 17)}
 
 
 def visible(image: Image.Image, channels: int) -> Image.Image:
@@ -34,8 +34,10 @@ def visible(image: Image.Image, channels: int) -> Image.Image:
 
 
 def _scale_transparent_colour(image: PngImageFile) -> None:
-    if scale := _KEY_SCALES.get(str(image.tile[0].args)):
-        key = image.info["transparency"]
-        image.info["transparency"] = (
-            tuple(int(value * scale) for value in key) if isinstance(key, tuple) else key * scale
-        )
+    """Pillow scales the samples to 8 bits, but not always the colour that means transparent."""
+    key, samples = image.info["transparency"], str(image.tile[0].args)
+    largest, scale = _GREY_DEPTHS.get(samples, (0, 1))
+    if samples == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in key)
+    elif largest and key <= largest:  # From 13.1 on, Pillow has scaled it past that.
+        image.info["transparency"] = key * scale

@@ -12,7 +12,8 @@ import numpy as np
 import onnx
 
 from convserve_models.bundle.manifest import GateResult
-from convserve_models.export.gate import describe, judge
+from convserve_models.bundle.verdict import describe
+from convserve_models.export.gate import judge
 from convserve_models.export.int8.plan import Plan, Range
 from convserve_models.export.int8.qdq import quantized
 from convserve_models.export.int8.ranges import candidate_ranges
