@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn import calibration, metrics
 
 from convserve import load
-from convserve.evaluate import statistics
+from convserve_proto import statistics
 from shades import SHADES, export_shades
 from support import assert_refused, convserve, encode, needs, shade
 

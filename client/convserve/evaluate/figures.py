@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from convserve.errors import ConvserveError
-from convserve.evaluate import statistics
 from convserve.evaluate.report import (
     Change,
     ClassFigures,
@@ -22,6 +21,7 @@ from convserve.evaluate.report import (
     Unreadable,
 )
 from convserve.evaluate.subject import Subject, Verdict, translation
+from convserve_proto import statistics
 from convserve_proto.files.labelled import ImageSet
 
 _THRESHOLDS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)

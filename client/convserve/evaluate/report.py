@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from convserve.evaluate.statistics import Interval
+from convserve_proto.statistics import Interval
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from convserve._pages import Table
 from convserve.evaluate.report import Change, Comparison, Evaluation
-from convserve.evaluate.statistics import Interval
+from convserve_proto.statistics import Interval
 
 
 def percent(share: float | None) -> str:

@@ -50,9 +50,10 @@ class GateResult(Struct, frozen=True, kw_only=True):
 
     images: int
     same_top1: int
-    # Both are None where the images had no labels.
+    # These are None where the images had no labels.
     fp32_correct: int | None = None
     correct: int | None = None
+    broken: int | None = None  # Images that only FP32 got right.
 
 
 class Variant(Struct, frozen=True, kw_only=True):

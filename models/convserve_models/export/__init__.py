@@ -102,7 +102,8 @@ def export_bundle(
         add_fp16(writer, progress)
         recipe = None
         if samples:
-            recipe = add_calibrated(writer, model, samples, min_agreement, progress)
+            fp32 = writer.outputs("fp32", progress.track(samples.held_out, "Checking fp32"))
+            recipe = add_calibrated(writer, model, samples, fp32, min_agreement, progress)
         elif classifier.int8_recipe_file:
             recipe = add_from_recipe(writer, model, classifier.int8_recipe_file, progress)
         if recipe:

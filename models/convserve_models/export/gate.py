@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from convserve_models.bundle.manifest import GateResult
@@ -12,6 +13,7 @@ from convserve_models.inference.session import Outputs
 
 KEPT_TOP1 = 0.99
 DEFAULT_AGREEMENT = 0.95
+ATTEMPTS = 3  # Each gives a poor variant one more chance to pass by luck.
 _ONE_SIDED_95 = 1.645
 # With fewer right answers from FP32, any variant's losses would pass for noise.
 LEAST_CORRECT = 50
@@ -22,24 +24,22 @@ def judge(
 ) -> tuple[GateResult, str | None]:
     """The counts, and the reason for failing, if there is one.
 
-    Labels decide where there are any. `min_agreement` applies on top of them if it is given.
+    The variant must agree with FP32. Labels add a second test, and never relax the first.
     """
     agreeing = head.agreement(variant, fp32)
-    images, same = len(agreeing), int(agreeing.sum())
-    if labels is None:
-        result, failure = GateResult(images=images, same_top1=same), None
-        min_agreement = DEFAULT_AGREEMENT if min_agreement is None else min_agreement
-    else:
+    result, failure = GateResult(images=len(agreeing), same_top1=int(agreeing.sum())), None
+    if labels is not None:
         fp32_right, right = head.correct(fp32, labels), head.correct(variant, labels)
-        result = GateResult(
-            images=images,
-            same_top1=same,
+        result = replace(
+            result,
             fp32_correct=int(fp32_right.sum()),
             correct=int(right.sum()),
+            broken=int((fp32_right & ~right).sum()),
         )
         failure = _top1_failure(fp32_right, right)
-    if min_agreement is not None and same / images < min_agreement:
-        failure = f"it agrees with FP32 on less than the required {min_agreement:.1%}"
+    least = DEFAULT_AGREEMENT if min_agreement is None else min_agreement
+    if result.same_top1 / result.images < least:
+        failure = f"it agrees with FP32 on less than the required {least:.1%}"
     return result, failure
 
 

@@ -1,6 +1,6 @@
 """A bundle while it is being written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ from convserve_models.bundle.manifest import (
 )
 from convserve_models.export.classifier import Classifier
 from convserve_models.export.graph.forms import save_weights, with_outputs, with_pixel_entry
+from convserve_models.export.samples import Sample
 from convserve_models.imaging import Pixels
 from convserve_models.imaging.pool import IN_THREAD
 from convserve_models.imaging.view import resample, whole_view
@@ -25,11 +26,14 @@ from convserve_models.inference.cpu import CpuEngine
 from convserve_models.inference.engine import ImageDecoder, TensorStacker
 from convserve_models.inference.heads import SOFTMAX, Head
 from convserve_models.inference.predictor import Predictor
-from convserve_models.inference.session import LOGITS, Session
+from convserve_models.inference.session import LOGITS, Outputs, Session
 
 # Allowed `logit_distance` from the known answers, and for FP32 from the source's. CPUs round the
 # rescaling between int8 layers differently, and a step's difference there grows through the net.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.25}
+
+# From a plain graph to the one that takes pixels.
+Entry = Callable[[onnx.ModelProto, Preprocessing], onnx.ModelProto]
 
 _KNOWN_PIXELS_FILE = "known.pixels.npy"
 _KNOWN_IMAGES = 2
@@ -63,11 +67,13 @@ class BundleWriter:
         self.head: Head = SOFTMAX
         self.variants: dict[str, Variant] = {}
 
-    def add(self, precision: str, model: onnx.ModelProto) -> None:
+    def add(self, precision: str, model: onnx.ModelProto, entry: Entry = with_pixel_entry) -> None:
         weights = f"{_stem(precision)}.weights"
-        self.add_graphs(precision, save_weights(model, self.folder / weights), weights)
+        self.add_graphs(precision, save_weights(model, self.folder / weights), weights, entry)
 
-    def add_graphs(self, precision: str, plain: onnx.ModelProto, weights: str) -> None:
+    def add_graphs(
+        self, precision: str, plain: onnx.ModelProto, weights: str, entry: Entry = with_pixel_entry
+    ) -> None:
         """Takes a graph that points into a weights file of the bundle."""
         variant = self.variants[precision] = Variant(
             plain_graph=f"{_stem(precision)}.onnx",
@@ -77,9 +83,9 @@ class BundleWriter:
             known_logits=f"known.{'fp32' if precision == 'fp16' else precision}.npy",
             tolerance=TOLERANCES[precision],
         )
-        entry = with_pixel_entry(plain, self.classifier.preprocessing)
+        for_pixels = entry(plain, self.classifier.preprocessing)
         (self.folder / variant.plain_graph).write_bytes(plain.SerializeToString())
-        (self.folder / variant.pixels_graph).write_bytes(entry.SerializeToString())
+        (self.folder / variant.pixels_graph).write_bytes(for_pixels.SerializeToString())
 
     def accept(self, precision: str, gate: GateResult) -> None:
         self.variants[precision] = msgspec.structs.replace(self.variants[precision], gate=gate)
@@ -89,6 +95,9 @@ class BundleWriter:
         shared = {other.weights for other in self.variants.values()}
         for name in {variant.plain_graph, variant.pixels_graph, variant.weights} - shared:
             (self.folder / name).unlink()
+
+    def outputs(self, precision: str, samples: Iterable[Sample]) -> Outputs:
+        return self.predictor(precision).run_each(sample.pixels() for sample in samples)
 
     def megabytes(self, precision: str) -> float:
         return (self.folder / self.variants[precision].weights).stat().st_size / 1e6

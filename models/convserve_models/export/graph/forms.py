@@ -58,10 +58,12 @@ def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.Mode
     graph.initializer.extend(
         numpy_helper.from_array(value.astype(np.float32), name) for name, value in constants.items()
     )
-    graph.input[0].CopyFrom(
-        helper.make_tensor_value_info("pixels", TensorProto.UINT8, ["batch", *recipe.shape])
-    )
+    graph.input[0].CopyFrom(pixels_input(recipe))
     return model
+
+
+def pixels_input(recipe: Preprocessing) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info("pixels", TensorProto.UINT8, ["batch", *recipe.shape])
 
 
 def with_outputs(graph: Path, names: Sequence[str]) -> bytes:

@@ -60,13 +60,13 @@ def prune(graph: onnx.GraphProto) -> None:
         if needed.isdisjoint(node.output):
             del graph.node[place]
         else:
-            needed |= _inputs(node)
+            needed |= inputs_of(node)
     for place, tensor in reversed(list(enumerate(graph.initializer))):
         if tensor.name not in needed:
             del graph.initializer[place]
 
 
-def _inputs(node: onnx.NodeProto) -> set[str]:
+def inputs_of(node: onnx.NodeProto) -> set[str]:
     """With those that the branches of an If or the body of a Loop take from around them."""
     nested = (inner for attribute in node.attribute for inner in attribute.g.node)
-    return set(node.input).union(*map(_inputs, nested))
+    return set(node.input).union(*map(inputs_of, nested))

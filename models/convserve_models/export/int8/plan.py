@@ -35,8 +35,9 @@ class Plan:
     def __init__(self, model: onnx.ModelProto, float_layers: Collection[int] = ()) -> None:
         self.model = model
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._readers = readers_of(model.graph)
+        self.readers = readers_of(model.graph)
         self.layers = [node for node in model.graph.node if self._has_filters(node)]
+        self.layer_inputs = [*dict.fromkeys(node.input[0] for node in self.layers)]
         self.integer_layers = {
             node.output[0] for n, node in enumerate(self.layers) if n not in float_layers
         }
@@ -55,7 +56,7 @@ class Plan:
             elif node.op_type not in _COMPUTING or not self.integer_results.issuperset(inputs):
                 continue
             self.integer_nodes.add(output)
-            self.integer_results.add(result := self._rectified(output))
+            self.integer_results.add(result := self.rectified(output))
             names += [*inputs, result]
         logits = model.graph.output[0].name
         self.activations = [name for name in dict.fromkeys(names) if name != logits]
@@ -70,11 +71,11 @@ class Plan:
 
     def useful_bounds(self, activation: str) -> Range:
         """Values beyond these change nothing downstream, so no uint8 steps are spent on them."""
-        match sorted(self._readers[activation], key=lambda node: node.op_type):
+        match sorted(self.readers[activation], key=lambda node: node.op_type):
             case [only]:
                 function = only.op_type
             case [product, gate] if (product.op_type, gate.op_type) == ("Mul", "Sigmoid"):
-                function = "SiLU" if self._readers[gate.output[0]] == [product] else ""
+                function = "SiLU" if self.readers[gate.output[0]] == [product] else ""
             case _:
                 function = ""
         return _USEFUL_INPUTS.get(function, (-math.inf, math.inf))
@@ -83,18 +84,20 @@ class Plan:
         """Only a transposed Gemm has a filter in each row, as a convolution does."""
         if node.op_type not in WEIGHTED:
             return False
-        by_row = node.op_type == "Conv" or attribute(node, "transB", 0)
+        by_row = node.op_type == "Conv" or attribute(node, "transB", 0) > attribute(
+            node, "transA", 0
+        )
         constant = [name in self.constants for name in node.input]
         return bool(by_row) and not constant[0] and all(constant[1:])
 
-    def _rectified(self, output: str) -> str:
+    def rectified(self, output: str) -> str:
         """The result of a following ReLU or ReLU6, whose work a range from zero does for free."""
-        match self._readers[output]:
-            case [node] if node.op_type == "Relu" or self._clips_at_zero(node):
+        match self.readers[output]:
+            case [node] if node.op_type == "Relu" or self.clips_at_zero(node):
                 return str(node.output[0])
         return output
 
-    def _clips_at_zero(self, node: onnx.NodeProto) -> bool:
+    def clips_at_zero(self, node: onnx.NodeProto) -> bool:
         if node.op_type != "Clip" or len(node.input) < 2 or node.input[1] not in self.constants:
             return False
         return bool(numpy_helper.to_array(self.constants[node.input[1]]) == 0)

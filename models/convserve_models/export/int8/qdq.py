@@ -1,6 +1,6 @@
 """Rewriting a float ONNX graph in the QDQ form, which onnxruntime fuses into integer kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from convserve_models.export.graph.rewriting import rebuilt
 from convserve_models.export.int8.plan import SELECTING, WEIGHTED, Plan, Range
-from convserve_models.export.int8.weights import quantize_weights
+from convserve_models.export.int8.weights import least_scales, mean_errors, quantize_weights
 
 
 class _Grid(NamedTuple):
@@ -18,8 +18,10 @@ class _Grid(NamedTuple):
     zero_point: np.uint8
 
 
-def quantized(plan: Plan, ranges: Mapping[str, Range]) -> onnx.ModelProto:
-    """Takes a range for each of the plan's activations."""
+def quantized(
+    plan: Plan, ranges: Mapping[str, Range], means: Mapping[str, Sequence[float]]
+) -> onnx.ModelProto:
+    """Takes a range for each of the plan's activations, and channels' means for layers' inputs."""
     graph, builder = plan.model.graph, _Builder()
     grids = {name: _grid(*ranges[name]) for name in plan.activations}
     if (first := graph.input[0].name) in grids:
@@ -36,7 +38,8 @@ def quantized(plan: Plan, ranges: Mapping[str, Range]) -> onnx.ModelProto:
         ]
         if output in plan.integer_layers:
             arrays = [numpy_helper.to_array(plan.constants[name]) for name in inputs[1:]]
-            inputs[1:] = builder.parameters(output, grids[node.input[0]].scale, *arrays)
+            scale, mean = grids[node.input[0]].scale, means.get(node.input[0], ())
+            inputs[1:] = builder.parameters(output, scale, mean, *arrays)
         elif node.op_type in WEIGHTED and inputs[0] != node.input[0]:
             # Between DQ and Q, onnxruntime would quantize the layer after all. A copy hides the DQ.
             builder.nodes.append(helper.make_node("Sum", inputs[:1], [f"{output}.input"]))
@@ -78,14 +81,15 @@ class _Builder:
         self,
         layer: str,
         input_scale: np.float32,
+        input_means: Sequence[float],
         weights: NDArray[np.float32],
         bias: NDArray[np.float32] | None = None,
     ) -> list[str]:
         """Adds a layer's weights and bias as integers, and returns their dequantized names."""
         wide_bias = np.zeros(len(weights)) + (0 if bias is None else bias.ravel())
-        # A filter that training shrank to nothing still needs a scale at which its bias fits.
-        least_scales = np.maximum(np.abs(wide_bias) / input_scale / 2**30, 1e-12)
-        integers, scales = quantize_weights(weights, least_scales)
+        integers, scales = quantize_weights(weights, least_scales(wide_bias, float(input_scale)))
+        if len(input_means):
+            wide_bias -= mean_errors(weights, integers, scales, np.array(input_means))
         bias_scales = scales * input_scale
         bias_integers = (wide_bias / bias_scales).round().astype(np.int32)
         return [

@@ -1,35 +1,31 @@
 """Choosing activation ranges from histograms, whose size does not grow with the images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve_models.errors import ModelError
 from convserve_models.export.int8.plan import Range
+from convserve_models.inference.session import Outputs
 
 _BINS = 2048
 
 
-def candidate_ranges(
-    observed: Iterable[Sequence[NDArray[np.float32]]],
-) -> dict[str, list[Range]]:
-    """A range for each activation, by each method, the method that usually does best first.
+def least_error_ranges(
+    observed: Iterable[Outputs], extremes: Mapping[str, Range]
+) -> dict[str, Range]:
+    """Narrows each tensor's range. `observed` has the tensors of one image after another."""
+    counts = {name: np.zeros(_BINS) for name in extremes}
+    for tensors in observed:
+        for name, span in extremes.items():
+            counts[name] += _histogram(tensors[name].ravel(), *span)
+    return {name: _least_squared_error(counts[name], *span) for name, span in extremes.items()}
 
-    `observed` yields every activation of one image after another. It is gone through twice.
-    """
-    seen = np.array([[(a.min(), a.max()) for a in activations] for activations in observed])
-    if not np.isfinite(seen).all():
-        raise ModelError("The network gives NaN or infinity on these images. Check its weights.")
-    lows, highs = seen[..., 0].min(axis=0, initial=0), seen[..., 1].max(axis=0, initial=0)
-    extremes = [(float(low), float(high)) for low, high in zip(lows, highs, strict=True)]
 
-    counts = np.zeros((len(extremes), _BINS))
-    for activations in observed:
-        for histogram, values, span in zip(counts, activations, extremes, strict=True):
-            histogram += np.histogram(values[values != 0], _BINS, span)[0]  # Zero is always exact.
-    least_error = [_least_squared_error(h, *span) for h, span in zip(counts, extremes, strict=True)]
-    return {"least squared error": least_error, "min-max": extremes}
+def _histogram(values: NDArray[np.float32], low: float, high: float) -> NDArray[np.intp]:
+    """Without the zeros, which are always exact. It is several times quicker than numpy's."""
+    places = (np.compress(values != 0, values) - low) * (_BINS / max(high - low, 1e-20))
+    return np.bincount(places.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 
 
 def _least_squared_error(counts: NDArray[np.float64], low: float, high: float) -> Range:

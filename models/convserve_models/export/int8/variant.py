@@ -1,9 +1,8 @@
 """Adding the int8 variant to a bundle: from images, or from a recipe made earlier."""
 
+import functools
 import itertools
-import math
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,18 +12,20 @@ import onnx
 
 from convserve_models.bundle.manifest import GateResult
 from convserve_models.bundle.verdict import describe
-from convserve_models.export.gate import judge
+from convserve_models.export.gate import ATTEMPTS, judge
+from convserve_models.export.int8.calibration import Calibration, calibrate
+from convserve_models.export.int8.equalise import Gains, equalised
 from convserve_models.export.int8.plan import Plan, Range
 from convserve_models.export.int8.qdq import quantized
-from convserve_models.export.int8.ranges import candidate_ranges
 from convserve_models.export.int8.sensitivity import Choice, promising_choices
-from convserve_models.export.samples import Sample, Samples
+from convserve_models.export.int8.stem import with_pixel_stem
+from convserve_models.export.samples import Samples
+from convserve_models.export.timing import milliseconds
 from convserve_models.export.writer import BundleWriter, synthetic_images
-from convserve_models.inference.session import Floats, Outputs
+from convserve_models.inference.session import Outputs
 from convserve_models.progress import Progress
 
 MIN_SPEEDUP = 1.05
-_GATE_ATTEMPTS = 3  # Each gives a poor variant one more chance to pass by luck.
 
 
 class Int8Recipe(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,64 +36,63 @@ class Int8Recipe(msgspec.Struct, frozen=True, kw_only=True):
     method: str
     gate: GateResult
     float_layers: Sequence[int] = ()
-    ranges: list[Range]  # For the activations of the plan with no float layer.
+    # As in Calibration, for the plan with no float layer.
+    ranges: list[Range]
+    gains: Gains
+    means: list[list[float]]
 
 
-@dataclass(frozen=True)
-class _Activations:
-    """Those of one image after another, computed anew at each pass."""
-
+@dataclass
+class _Quantizer:
     writer: BundleWriter
     plan: Plan
-    samples: Sequence[Sample]
-    progress: Progress
+    calibration: Calibration
 
-    def __iter__(self) -> Iterator[list[Floats]]:
-        predictor = self.writer.predictor("fp32", outputs=self.plan.activations)
-        bounds = {name: self.plan.useful_bounds(name) for name in self.plan.activations}
-        for sample in self.progress.track(self.samples, "Calibrating"):
-            outputs = predictor.run(sample.pixels()[np.newaxis])
-            yield [values.clip(*bounds[name], out=values) for name, values in outputs.items()]
-
-
-@dataclass(frozen=True)
-class _Trials:
-    writer: BundleWriter
-    plan: Plan
-    ranges: dict[str, list[Range]]  # By method.
-    samples: Sequence[Sample]
+    def __post_init__(self) -> None:
+        self._model = equalised(self.plan, self.calibration.gains)
 
     def write(self, choice: Choice) -> None:
-        _add(self.writer, self.plan, self.ranges[choice.method], choice.float_layers)
-
-    def run(self, choice: Choice, images: int) -> Outputs:
-        self.write(choice)
-        return _outputs(self.writer, "int8", self.samples[:images])
+        ranges = zip(self.plan.activations, self.calibration.ranges[choice.method], strict=True)
+        means = zip(self.plan.layer_inputs, self.calibration.means, strict=True)
+        plan = Plan(self._model, choice.float_layers)
+        model = quantized(plan, dict(ranges), dict(means))
+        self.writer.add("int8", model, functools.partial(with_pixel_stem, plan))
 
 
 def add_calibrated(
     writer: BundleWriter,
     model: onnx.ModelProto,
     samples: Samples,
+    fp32: Outputs,
     min_agreement: float | None,
     progress: Progress,
 ) -> Int8Recipe | None:
-    """Chooses on the calibration images, and keeps the first choice that passes the gate."""
+    """Chooses on the calibration images, and keeps the first choice that passes the gate.
+
+    `fp32` has the answers for the held-out images.
+    """
     plan, head = Plan(model), writer.head
     if not plan.layers:
         progress.say("No int8 variant: the network has no convolution or dense layer to quantize.")
         return None
 
-    reference = _outputs(writer, "fp32", progress.track(samples.held_out, "Checking fp32"))
-    labels = samples.labels(head, reference, progress)
-    ranges = candidate_ranges(_Activations(writer, plan, samples.calibration, progress))
-    trials = _Trials(writer, plan, ranges, samples.calibration)
-    exact = _outputs(writer, "fp32", samples.calibration)
-    choices = promising_choices(trials.run, head, exact, list(ranges), len(plan.layers), progress)
-    for choice in itertools.islice(choices, _GATE_ATTEMPTS):
-        trials.write(choice)
-        outputs = _outputs(writer, "int8", progress.track(samples.held_out, "Checking int8"))
-        gate, failure = judge(head, reference, outputs, labels, min_agreement)
+    def observe(tensors: Sequence[str]) -> Iterator[Outputs]:
+        predictor = writer.predictor("fp32", outputs=tensors)
+        for sample in progress.track(samples.calibration, "Calibrating"):
+            yield predictor.run(sample.pixels()[np.newaxis])
+
+    def run(choice: Choice, images: int) -> Outputs:
+        quantizer.write(choice)
+        return writer.outputs("int8", samples.calibration[:images])
+
+    labels = samples.labels(head, fp32, progress)
+    quantizer = _Quantizer(writer, plan, calibration := calibrate(plan, observe))
+    exact, methods = writer.outputs("fp32", samples.calibration), list(calibration.ranges)
+    choices = promising_choices(run, head, exact, methods, len(plan.layers), progress)
+    for choice in itertools.islice(choices, ATTEMPTS):
+        quantizer.write(choice)
+        outputs = writer.outputs("int8", progress.track(samples.held_out, "Checking int8"))
+        gate, failure = judge(head, fp32, outputs, labels, min_agreement)
         title = f"int8 with {choice.method} ranges{_left_float(choice.float_layers, plan)}"
         if failure:
             progress.say(f"{title} fails: {failure}. It has {describe(gate)}.")
@@ -105,14 +105,12 @@ def add_calibrated(
             method=choice.method,
             gate=gate,
             float_layers=choice.float_layers,
-            ranges=ranges[choice.method],
+            ranges=calibration.ranges[choice.method],
+            gains=calibration.gains,
+            means=calibration.means,
         )
     writer.remove("int8")
     return None
-
-
-def _outputs(writer: BundleWriter, precision: str, samples: Iterable[Sample]) -> Outputs:
-    return writer.predictor(precision).run_each(sample.pixels() for sample in samples)
 
 
 def add_from_recipe(
@@ -126,18 +124,12 @@ def add_from_recipe(
             "PyTorch exports. Make one with --calibrate IMAGE_DIR."
         )
         return None
-    _add(writer, plan, recipe.ranges, recipe.float_layers)
+    calibration = Calibration(recipe.gains, recipe.means, {recipe.method: recipe.ranges})
+    _Quantizer(writer, plan, calibration).write(Choice(recipe.method, recipe.float_layers))
     writer.accept("int8", recipe.gate)
     left_float = _left_float(recipe.float_layers, plan)
     progress.say(f"int8 from stored ranges{left_float}, which gave {describe(recipe.gate)}.")
     return recipe
-
-
-def _add(
-    writer: BundleWriter, plan: Plan, ranges: Sequence[Range], float_layers: Sequence[int]
-) -> None:
-    by_name = dict(zip(plan.activations, ranges, strict=True))
-    writer.add("int8", quantized(Plan(plan.model, float_layers), by_name))
 
 
 def _left_float(layers: Sequence[int], plan: Plan) -> str:
@@ -145,21 +137,14 @@ def _left_float(layers: Sequence[int], plan: Plan) -> str:
 
 
 def keep_if_faster(writer: BundleWriter, min_speedup: float, progress: Progress) -> None:
-    """Takes the least CPU time of alternating runs, which other work on the host disturbs least."""
     image = synthetic_images(1, writer.classifier.preprocessing)
-    predictors = {name: writer.predictor(name, threads=1) for name in ("fp32", "int8")}
-    best, rounds, end = dict.fromkeys(predictors, math.inf), 0, time.thread_time() + 0.5
-    while rounds < 3 or time.thread_time() < end:
-        rounds += 1
-        for precision, predictor in predictors.items():
-            start = time.thread_time()
-            predictor.run(image)
-            best[precision] = min(best[precision], (time.thread_time() - start) * 1000)
-    speedup = best["fp32"] / best["int8"]
+    predictors = (writer.predictor(name, threads=1) for name in ("fp32", "int8"))
+    fp32, int8 = milliseconds(*(functools.partial(each.run, image) for each in predictors))
+    speedup = fp32 / int8
     progress.say(
         f"int8 is {writer.megabytes('int8'):.3g} MB against FP32's {writer.megabytes('fp32'):.3g} "
         f"MB, and runs at {speedup:.2f}x its speed "
-        f"({best['int8']:.3g} ms against {best['fp32']:.3g} ms an image on one core here)."
+        f"({int8:.3g} ms against {fp32:.3g} ms an image on one core here)."
     )
     if speedup < min_speedup:
         progress.say(

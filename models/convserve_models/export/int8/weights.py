@@ -13,10 +13,18 @@ _LIMIT = 126.99
 _VALUES_AT_ONCE = 2**22  # Bounds the working memory for a dense layer like VGG's first.
 
 
+def least_scales(bias: Floats, input_scale: float) -> Floats:
+    """A filter that training shrank to nothing still needs a scale at which its bias fits."""
+    return np.maximum(np.abs(bias) / input_scale / 2**30, 1e-12)
+
+
 def quantize_weights(
-    weights: NDArray[np.float32], least_scales: Floats
+    weights: NDArray[np.float32], least: Floats, shifting: bool = False
 ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """Integers shaped like `weights` ([filters, inputs, ...]), and each filter's scale."""
+    """Integers shaped like `weights` ([filters, inputs, ...]), and each filter's scale.
+
+    `shifting` is for a filter that will be laid out at other offsets, and so in other pairs.
+    """
     filters = weights.reshape(*weights.shape[:2], -1)
     integers = np.empty(filters.shape, np.int8)
     scales = np.empty(len(filters), np.float32)
@@ -24,15 +32,33 @@ def quantize_weights(
     for start in range(0, len(filters), step):
         part = slice(start, start + step)
         values = filters[part].astype(np.float64)
-        scales[part] = np.maximum(_peaks(values) / _LIMIT, least_scales[part])
+        scales[part] = np.maximum(_peaks(values, shifting) / _LIMIT, least[part])
         integers[part] = _round_keeping_sums(values / scales[part, np.newaxis, np.newaxis])
     return integers.reshape(weights.shape), scales
 
 
-def _peaks(filters: Floats) -> Floats:
+def mean_errors(
+    weights: NDArray[np.float32],
+    integers: NDArray[np.int8],
+    scales: NDArray[np.float32],
+    input_means: Floats,
+) -> Floats:
+    """What rounding adds to each filter's output on average, which its bias can take off again."""
+    groups = len(input_means) // weights.shape[1]
+    shape = groups, len(weights) // groups, weights.shape[1], -1
+    means = input_means.reshape(groups, -1)
+    rounded, exact = (
+        np.einsum("gfik,gi->gf", values.reshape(shape), means).ravel()
+        for values in (integers, weights)
+    )
+    errors: Floats = rounded * scales - exact
+    return errors
+
+
+def _peaks(filters: Floats, shifting: bool) -> Floats:
     """Each filter's largest weight or pair sum, in onnxruntime's order: inputs vary fastest."""
     row = filters.transpose(0, 2, 1).reshape(len(filters), -1)
-    pairs = row[:, :-1:2] + row[:, 1::2]
+    pairs = (row[:, :-1] + row[:, 1:])[:, :: 1 if shifting else 2]
     peaks: Floats = np.maximum(np.abs(row).max(axis=1), np.abs(pairs).max(axis=1, initial=0))
     return peaks
 
