@@ -69,4 +69,5 @@ pins: .venv/installed-dev
 .venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	.venv-peers/bin/pip install --quiet --no-deps openvino==2026.5.1  # Without its telemetry.
 	touch $@

@@ -1,9 +1,5 @@
 """The bundles and images that the comparison needs, made once in its work folder."""
 
-import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -22,34 +18,22 @@ def bundle(model: str) -> Path:
     return cached_bundle(ZOO[model], PrintedProgress())
 
 
-def random_bundle(model: str, work: Path, photos: Path | None = None) -> Path:
-    """For timing alone. With photos, it has an int8 variant, which no gate has judged."""
-    if not is_bundle(folder := work / f"random-{model}{'-int8' if photos else ''}"):
+def random_bundle(model: str, work: Path) -> Path:
+    """For timing alone."""
+    if not is_bundle(folder := work / f"random-{model}"):
         import torch
 
+        from convserve_models.export import export_module
         from convserve_models.zoo.networks import build_network
 
         torch.manual_seed(0)
-        with tempfile.TemporaryDirectory() as scratch:
-            torch.save(
-                build_network(ZOO[model], 1000).state_dict(), weights := f"{scratch}/random.pt"
-            )
-            for photo in find_images(photos)[:130] if photos else []:
-                shutil.copy(photo, scratch)  # Without their labels.
-            ungated = ["--min-agreement=0", "--min-speedup=0"]
-            int8 = [f"--calibrate={scratch}", *ungated] if photos else []
-            _export(model, folder, f"--weights={weights}", "--preprocess=imagenet", *int8)
+        export_module(build_network(ZOO[model], 1000), folder, name=model, preprocess="imagenet")
     return folder
 
 
-def _export(model: str, folder: Path, *options: str) -> None:
-    command = [sys.executable, "-m", "convserve", "export", model, f"--out={folder}", *options]
-    subprocess.run(command, check=True)
-
-
 def images(kind: str, data: Path, work: Path) -> Path:
-    if kind == "photos":
-        return data / "photos"
+    if kind in ("photos", "unseen"):
+        return data / kind
     if not (folder := work / kind).exists():
         (partial := work / f"{kind}.partial").mkdir(exist_ok=True)
         {"large": _large_photos, "digits": _digits}[kind](data, partial)

@@ -1,108 +1,76 @@
 """The comparison's tables, in Markdown, and its plot."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
-from typing import TypedDict
+from statistics import median, quantiles
+from typing import NamedTuple, TypedDict
 
 from convserve.bench.text import number
 
 
 class Result(TypedDict):
-    rates: dict[str, list[float]]  # By "SERVER PRECISION": images a second in each repeat.
+    # Images a second in each round, by "convserve: PRECISION" or "RIVAL: VARIANT: SETTINGS".
+    rates: dict[str, list[float]]
     notes: dict[str, str]
 
 
 Results = dict[str, Result]
 
 
-def _medians(result: Result) -> dict[str, float]:
-    return {name: median(rates) for name, rates in result["rates"].items()}
+class Row(NamedTuple):
+    work: str
+    precision: str
+    ours: float
+    rivals: dict[str, float]  # Each with its best settings, and the same file as ours.
+    ratios: list[float]  # To the best of them, round by round.
 
 
-def _best_peer(rates: dict[str, float], precision: str) -> float | None:
-    return max(
-        filter(None, (rates.get(f"{peer} {precision}") for peer in ("mosec", "triton"))),
-        default=None,
-    )
-
-
-def _ratio(ours: float, theirs: float | None) -> str:
-    return f"{ours / theirs:.2f}x" if theirs else "-"
-
-
-def _table(title: str, header: str, rows: Iterable[Iterable[str]]) -> str:
-    lines = [header, " | ".join(["---"] + ["---:"] * header.count("|")), *map(" | ".join, rows)]
-    return "\n".join([title, "", *(f"| {line} |" for line in lines), ""])
+def _rows(results: Results) -> Iterator[Row]:
+    for work, result in results.items():
+        rates = {tuple(name.split(": ")): found for name, found in result["rates"].items()}
+        for (server, precision, *_), ours in rates.items():
+            variant = "int8" if precision.startswith("fast") else "fp32"
+            theirs = [key for key in rates if key[0] != "convserve" and key[1] == variant]
+            if server == "convserve" and theirs:
+                theirs.sort(key=lambda key: median(rates[key]))
+                ratios = [a / b for a, b in zip(ours, rates[theirs[-1]], strict=True)]
+                rivals = {key[0]: median(rates[key]) for key in theirs}
+                yield Row(work, precision, median(ours), rivals, ratios)
 
 
 def tables(results: Results) -> str:
-    medians = {title: _medians(result) for title, result in results.items()}
-
-    def against(ours: str, precision: str) -> Iterable[list[str]]:
-        for title, rates in medians.items():
-            if ours in rates:
-                columns = (ours, f"mosec {precision}", f"triton {precision}")
-                ratio = _ratio(rates[ours], _best_peer(rates, precision))
-                yield [title, *(number(rates.get(name)) for name in columns), ratio]
-
-    header = "Work | convserve | Mosec | Triton | Against the better"
-    floors = [
-        [title, number(rates["floor int8"]), f"{rates['convserve int8'] / rates['floor int8']:.0%}"]
-        for title, rates in medians.items()
-        if "floor int8" in rates
+    rows = list(_rows(results))
+    rivals = sorted({name for row in rows for name in row.rivals})
+    lines = [
+        ["Work", "Precision", "convserve", *rivals, "Against the best", "Quartiles"],
+        ["---", "---", *["---:"] * (len(rivals) + 3)],
     ]
-    details = [
-        [f"{title}: {name}", ", ".join(map(number, rates)), result["notes"].get(name, "")]
-        for title, result in results.items()
-        for name, rates in result["rates"].items()
+    for row in rows:
+        low, middle, high = quantiles(row.ratios, method="inclusive")
+        rates = map(number, [row.ours, *map(row.rivals.get, rivals)])
+        lines.append([row.work, row.precision, *rates, f"{middle:.2f}x", f"{low:.2f}-{high:.2f}"])
+    notes = [
+        f"{work}, {name}: {note}"
+        for work, result in results.items()
+        for name, note in result["notes"].items()
     ]
-    return "\n".join(
-        [
-            _table("Every repeat, in images a second", "Run | Repeats | Notes", details),
-            _table(
-                "`--precision fast`, against rivals with FP32",
-                header,
-                against("convserve int8", "fp32"),
-            ),
-            _table("Rivals handed convserve's int8", header, against("convserve int8", "int8")),
-            _table("FP32 on both sides", header, against("convserve fp32", "fp32")),
-            _table(
-                "`classify_many`, against one-image calls",
-                header,
-                against("convserve classify_many", "fp32"),
-            ),
-            _table("The floor, in int8", "Work | Floor | convserve's share", floors),
-        ]
-    )
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
 
 
 def plot(results: Results, file: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    works = {
-        title: rates
-        for title, result in results.items()
-        if _best_peer(rates := _medians(result), "int8")
-    }
-    if not works:
+    if not (rows := [row for row in _rows(results) if row.precision.startswith("fast")]):
         return
-    series = {
-        "better rival, FP32": ("#b0b0b0", lambda rates: _best_peer(rates, "fp32")),
-        "convserve, FP32": ("#56b4e9", lambda rates: rates["convserve fp32"]),
-        "better rival, given our int8": ("#606060", lambda rates: _best_peer(rates, "int8")),
-        "convserve --precision fast": ("#0072b2", lambda rates: rates["convserve int8"]),
-    }
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(7, 0.6 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for n, (label, (colour, rate)) in enumerate(series.items()):
-        ratios = [rate(rates) / _best_peer(rates, "fp32") for rates in works.values()]
-        places = [place + (n - 1.5) * 0.21 for place in range(len(works))]
-        axes.bar_label(axes.bar(places, ratios, 0.2, label=label, color=colour), fmt="%.1f", size=8)
-    axes.set_xticks(range(len(works)), [title.replace(", ", "\n") for title in works])
-    axes.set_ylabel("speed, relative to the\nbetter rival with FP32")
+    titles = [f"{row.work} ({row.precision})" for row in rows]
+    bars = axes.barh(titles, [median(row.ratios) for row in rows], color="#0072b2")
+    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.axvline(1, color="#606060", linewidth=1)
+    axes.invert_yaxis()
+    axes.set_xlabel("speed, relative to the best rival with our int8 file")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(file, metadata={"Date": None})

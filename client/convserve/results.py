@@ -30,6 +30,7 @@ class Result:
     device: str
     batch_size: int
     timing: Timing
+    draft: bool = False  # Whether the draft network answered.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +41,4 @@ class ModelInfo:
     device: str
     classes: int
     input_shape: tuple[int, int, int]  # Height, width, channels.
+    draft: bool = False  # Whether a draft network answers some of the pictures.

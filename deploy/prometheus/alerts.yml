@@ -37,3 +37,15 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A version in the repository can't be loaded. The server's log has the cause.
+
+      # Pictures like the gate's give about 3%. It takes 100 samples, so 10,000 draft answers.
+      - alert: ConvserveDraftDrifting
+        expr: >-
+          sum by (model) (increase(convserve_draft_audits_total{outcome="different"}[6h]))
+          / (sum by (model) (increase(convserve_draft_audits_total[6h])) >= 100) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Over 10% of the draft's answers for {{ $labels.model }} are not the real network's.
+            Serve it with --precision fast, or export it again on recent pictures.

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from convserve_models.errors import ModelError
 
-PRECISIONS = ("fp32", "fast")
+PRECISIONS = ("fp32", "fast", "fastest")
 
 _EXPORT = ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub")
 # Modules that show whether each of the package's extras is installed.
@@ -32,7 +32,7 @@ def require(*extras: str) -> None:
 
 def check_precision(precision: str) -> str:
     if precision not in PRECISIONS:
-        raise ValueError(f"The precision is {' or '.join(PRECISIONS)}, not {precision!r}.")
+        raise ValueError(f"The precision is one of {', '.join(PRECISIONS)}, not {precision!r}.")
     return precision
 
 

@@ -42,7 +42,7 @@ class _App:
         self._settings, self._devices, self._cores = settings, devices, devices.cores
         self._batcher, self._stopping = Batcher(self._cores), threading.Event()
         self._admission = Admission(settings.max_queue)
-        self._service = Service(self._batcher, self._admission, settings.stuck_seconds)
+        self._service = Service(self._batcher, self._admission, settings)
         security = Security(settings)
         self._grpc = GrpcServer(self._service, security, settings, self._cores)
         self._http = HttpServer(self._service, security, settings, self._cores)

@@ -31,4 +31,5 @@ class Settings:
     usual_http_port: int = DEFAULT_HTTP_PORT
     # Clients then look the name up again, and so find new replicas. Calls under way go on.
     max_connection_seconds: float = 60
+    audit_share: float = 0.01  # Of a draft's answers, which the real network then checks.
     stuck_seconds: float = 300  # A batch that runs for longer ends the server.

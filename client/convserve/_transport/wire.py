@@ -44,6 +44,7 @@ def result_of(reply: pb.Classification) -> Result:
         reply.device,
         reply.batch_size,
         Timing(timing.queue_ms, timing.decode_ms, timing.inference_ms),
+        reply.draft,
     )
 
 
@@ -56,6 +57,7 @@ def models_of(reply: pb.ListModelsResponse) -> list[ModelInfo]:
             m.device,
             m.classes,
             (m.input_height, m.input_width, m.input_channels),
+            m.draft,
         )
         for m in reply.models
     ]

@@ -17,6 +17,7 @@ from convserve.errors import InvalidImageError
 from convserve_proto import DEFAULT_TOP_K, MAX_MESSAGE_BYTES, SERVICE_NAME
 from convserve_proto.v1 import classifier_pb2 as pb
 
+_JSON_FACTS = ("model", "version", "precision", "device", "batch_size")
 _STATUS_NAMES = {status.value[0]: status.name for status in grpc.StatusCode}
 
 
@@ -112,7 +113,16 @@ class HttpEndpoint:
 
 
 def _from_json(text: bytes) -> pb.Classification:
-    return pb.Classification(**json.loads(text))
+    """It takes only the fields that it needs, since a later server may send more."""
+    reply = json.loads(text)
+    message = pb.Classification(**{name: reply[name] for name in _JSON_FACTS})
+    for each in reply["predictions"]:
+        message.predictions.add(
+            index=each["index"], label=each["label"], probability=each["probability"]
+        )
+    for stage in ("queue_ms", "decode_ms", "inference_ms"):
+        setattr(message.timing, stage, reply["timing"][stage])
+    return message
 
 
 def _names(message: pb.Classification) -> list[str]:

@@ -61,7 +61,7 @@ def classify(
     top_k = top_k or (1 if csv else DEFAULT_TOP_K)
     if csv and top_k > _MAX_CSV_TOP_K:
         raise click.UsageError(f"--csv takes a --top-k of up to {_MAX_CSV_TOP_K:,}. Use --json.")
-    progress, failed, ran = TerminalProgress(), 0, ""
+    progress, failed, drafted, ran = TerminalProgress(), 0, 0, ""
     with contextlib.ExitStack() as stack:
         reports: list[CsvReport | JsonReport | TableReport] = []
         if as_json:
@@ -95,11 +95,14 @@ def classify(
                     report.add(file, outcome)
             if isinstance(outcome, Result):
                 ran = f" with {outcome.model} ({outcome.precision} on {outcome.device})"
+                drafted += outcome.draft
             else:
                 failed += 1
 
     summary = f"Classified {len(files) - failed} of {len(files)}{ran}"
     progress.say(f"{summary} in {time.perf_counter() - started:.2f} s.")
+    if drafted:
+        progress.say(f"The draft network answered {drafted} of them.")
     if table and (failed := failed + table.errors_before):
         raise click.ClickException(f"{failed} could not be classified. {csv} has the reasons.")
     if failed:

@@ -16,7 +16,8 @@ import click
 from convserve import ConvserveError, Result
 from convserve_proto.files.cells import from_cell, to_cell
 
-_COLUMNS = ["file", "label", "probability", "error", "index", "model", "version", "precision"]
+_COLUMNS = ["file", "label", "probability", "error", "index", "draft"]
+_COLUMNS += "model", "version", "precision"
 _ERROR = _COLUMNS.index("error")
 _RAN = slice(_COLUMNS.index("model"), len(_COLUMNS))
 _START_AGAIN = "Choose another file, or start again with --force in place of --resume."
@@ -82,7 +83,8 @@ class CsvReport:
             )
         self._ran_before = []
         best, *others = ((p.label, round(p.probability, 6)) for p in result.predictions)
-        return [file, *best, "", result.predictions[0].index, *ran, *itertools.chain(*others)]
+        index = result.predictions[0].index
+        return [file, *best, "", index, int(result.draft), *ran, *itertools.chain(*others)]
 
     def _start(self) -> Callable[[list[object]], object]:
         file = self._file or self._open("x")

@@ -74,17 +74,24 @@ def numbers(text: str) -> tuple[float, ...]:
     "a CSV file of path and label.",
 )
 @click.option(
+    "--draft",
+    metavar="SMALL",
+    help="For --precision fastest: a small network with the same classes, as a bundle or a zoo "
+    "name, that answers the pictures it is sure of. Needs --calibrate.",
+)
+@click.option(
     "--min-agreement",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="The share of images on which int8 must give FP32's top-1; "
-    "by default 0.95 where they have no labels.",
+    help="The share of images on which int8, and the draft with it, must give FP32's top-1; "
+    "by default 0.95.",
 )
 @click.option(
     "--min-speedup",
     type=click.FloatRange(0),
     metavar="FACTOR",
-    help="How much faster than FP32 int8 must run here; by default 1.05 with --calibrate.",
+    help="The speed-up that int8 and the draft must each give here; by default 1.05 with "
+    "--calibrate.",
 )
 @click.option("--force", is_flag=True, help="Replace a bundle that is already in DIR.")
 def export(
@@ -95,6 +102,7 @@ def export(
     weights_key: str | None,
     labels: Path | None,
     calibrate: Path | None,
+    draft: str | None,
     min_agreement: float | None,
     min_speedup: float | None,
     force: bool,
@@ -138,6 +146,7 @@ def export(
         progress,
         name=spec.name if name is None else name,
         calibrate=calibrate,
+        draft=draft,
         min_agreement=min_agreement,
         min_speedup=min_speedup,
         replace=force,
@@ -145,6 +154,6 @@ def export(
     if calibrate and not passed:
         raise click.ClickException(
             "No int8 variant passed the gate, so the bundle has none. Try more images, "
-            "like those that the network was trained on, or, without labels, a lower "
+            "like those that the network was trained on, or a lower "
             "--min-agreement."
         )

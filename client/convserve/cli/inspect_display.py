@@ -10,7 +10,7 @@ from rich.text import Text
 
 from convserve.cli.terminal import printable
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.bundle.verdict import describe
+from convserve_models.bundle.verdict import describe, describe_draft
 from convserve_models.cost.layers import Layer, Shape, sides
 from convserve_models.inspect.report import BundleFacts, Report, Timing
 
@@ -184,6 +184,9 @@ def _bundle_lines(bundle: BundleFacts) -> Iterator[str]:
         weights = f"{variant.weights_bytes / 1e6:.3g} MB of weights"
         gate = f"; passed its gate with {describe(variant.gate)}" if variant.gate else ""
         yield f"Variant {precision}: {weights}{gate}"
+    if draft := bundle.draft:
+        yield f"Draft: {draft.name} in {draft.precision}, which {describe_draft(draft)}"
+        yield f"Draft's licence: {draft.source.licence}"
 
 
 def _steps(recipe: Preprocessing) -> str:

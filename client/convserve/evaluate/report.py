@@ -11,9 +11,11 @@ class Ran:
     version: int
     precision: str
     device: str
+    draft: bool
 
     def __str__(self) -> str:
-        return f"{self.name} v{self.version} ({self.precision} on {self.device})"
+        draft = ", with a draft" if self.draft else ""
+        return f"{self.name} v{self.version} ({self.precision} on {self.device}{draft})"
 
 
 @dataclass(frozen=True)

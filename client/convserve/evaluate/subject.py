@@ -35,7 +35,11 @@ class Subject:
         first = classifier.classify(
             WHITE_DOT, model, version=version, top_k=ALL_CLASSES, timeout=timeout
         )
-        self.ran = Ran(first.model, first.version, first.precision, first.device)
+        with_draft = {
+            (m.name, m.version) for m in classifier.list_models(timeout=timeout) if m.draft
+        }
+        key = first.model, first.version
+        self.ran = Ran(*key, first.precision, first.device, key in with_draft)
         self.names = in_class_order((p.index, p.label) for p in first.predictions)
 
     def verdicts(self, paths: Iterable[Path]) -> Iterator[Verdict | InvalidImageError]:

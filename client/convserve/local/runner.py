@@ -18,6 +18,7 @@ from convserve_models.errors import ImageError
 from convserve_models.inference.batcher import Batcher, Lane
 from convserve_models.inference.cores import usable_cores
 from convserve_models.inference.devices import Devices
+from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.predictor import Answer, Predictor
 from convserve_proto import MAX_IMAGES_PER_MESSAGE, ImageSource, RawImage
 
@@ -41,10 +42,8 @@ class _Job:
 
 class Runner:
     def __init__(self, found: Found, precision: str, device: str) -> None:
-        bundle, self._devices = (
-            Bundle.open(found.folder),
-            Devices(device, precision, usable_cores()),
-        )
+        bundle = Bundle.open(found.folder)
+        self._devices = Devices(device, precision, usable_cores())
         predictor = self._devices.open(bundle)
         engine, self._labels = predictor.engine, bundle.manifest.labels
         self.info = ModelInfo(
@@ -54,6 +53,7 @@ class Runner:
             engine.device,
             len(self._labels),
             bundle.manifest.preprocessing.shape,
+            isinstance(predictor, DraftedPredictor),
         )
         self._batcher = Batcher(self._devices.cores)
         self._lane = Lane(functools.partial(_run, predictor), engine.max_batch, engine.max_workers)
@@ -126,6 +126,7 @@ class Runner:
                 info.device,
                 answer.batch.size,
                 Timing(*answer.batch.stages_ms(job.queued_at)),
+                answer.draft,
             )
         if isinstance(answer, ImageError | InvalidImageError):
             return InvalidImageError(str(answer))

@@ -57,14 +57,19 @@ class GateResult(Struct, frozen=True, kw_only=True):
 
 
 class Variant(Struct, frozen=True, kw_only=True):
-    """One precision of the network: two small graphs over one weights file."""
+    """One precision of the network: small graphs over one weights file."""
 
     plain_graph: Name  # Normalised float32 NCHW "input" to "logits".
     pixels_graph: Name  # uint8 NHWC "pixels" to "logits".
+    cpu_graph: Name | None = None  # In place of that one, where a CPU runs it faster.
     weights: Name
     known_logits: Name
     tolerance: float  # The largest `logit_distance` from the known logits that a server accepts.
     gate: GateResult | None = None
+
+    def graph_for(self, device: str) -> str:
+        """The one that takes pixels."""
+        return self.cpu_graph if self.cpu_graph and device == "cpu" else self.pixels_graph
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
@@ -76,12 +81,35 @@ class Provenance(Struct, frozen=True, kw_only=True):
     licence: str
 
 
+class DraftChoice(Struct, frozen=True, kw_only=True):
+    """When the draft answers, and how the two networks did together at the gate."""
+
+    threshold: float  # The least gap between the draft's two best logits.
+    passed_on: int  # Of the gate's images.
+    gate: GateResult
+
+
+class Draft(DraftChoice, frozen=True, kw_only=True):
+    """A small network with the same classes. A server that does not know of it ignores it."""
+
+    name: Name
+    source: Provenance
+    preprocessing: Preprocessing
+    precision: str
+    pixels_graph: Name
+    weights: Name
+    known_pixels: Name
+    known_logits: Name
+    tolerance: float
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int
     name: Name
     source: Provenance
     preprocessing: Preprocessing
     variants: dict[str, Variant]  # By precision. "fp32" is always there.
+    draft: Draft | None = None
     known_pixels: Name
     sha256: dict[Name, str]  # Of every other file of the bundle.
     labels: list[str]
@@ -91,7 +119,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
             raise ValueError("the fp32 variant is missing")
         named = {self.known_pixels}
         for variant in self.variants.values():
-            named |= {variant.plain_graph, variant.pixels_graph}
+            named |= {variant.plain_graph, variant.pixels_graph, variant.graph_for("cpu")}
             named |= {variant.weights, variant.known_logits}
+        if draft := self.draft:
+            named |= {draft.pixels_graph, draft.weights, draft.known_pixels, draft.known_logits}
         if unchecked := named - self.sha256.keys():
             raise ValueError(f"no checksum for {', '.join(sorted(unchecked))}")

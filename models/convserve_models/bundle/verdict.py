@@ -1,6 +1,6 @@
 """A gate's result in words, for export and for inspect."""
 
-from convserve_models.bundle.manifest import GateResult
+from convserve_models.bundle.manifest import DraftChoice, GateResult
 from convserve_proto.statistics import difference_interval, share_interval
 
 
@@ -21,3 +21,8 @@ def describe(result: GateResult) -> str:
         f"{text} ({100 * change / result.images:+.1f} points; 95% interval: {100 * low:+.1f} to "
         f"{100 * high:+.1f})"
     )
+
+
+def describe_draft(choice: DraftChoice) -> str:
+    share = choice.passed_on / choice.gate.images
+    return f"passes on {share:.0%} of the pictures, and the two give {describe(choice.gate)}"

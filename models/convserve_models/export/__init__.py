@@ -1,16 +1,20 @@
 """Writing a classifier as a checked bundle. Only its sources need torch."""
 
 import copy
+import dataclasses
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convserve_models.bundle import read_manifest
+from convserve_models.bundle import Bundle, is_bundle, read_manifest
 from convserve_models.bundle.manifest import NAME_PATTERN, NAME_RULE, Manifest, Preprocessing
+from convserve_models.choices import require
 from convserve_models.errors import ModelError
 from convserve_models.export.classifier import Classifier, SourceOptions
 from convserve_models.export.destination import staged
+from convserve_models.export.draft import add_draft, add_stored_draft, check_fits, choose_draft
 from convserve_models.export.fp16 import add_fp16
 from convserve_models.export.graph.plain import make_plain
 from convserve_models.export.int8.variant import (
@@ -23,8 +27,11 @@ from convserve_models.export.int8.variant import (
 from convserve_models.export.parity import BATCH_SIZES, check_against_source
 from convserve_models.export.preprocessing import PreprocessingOptions, as_options
 from convserve_models.export.samples import split_samples
+from convserve_models.export.winograd import add_winograd
 from convserve_models.export.writer import TOLERANCES, BundleWriter
+from convserve_models.inference.session import Outputs
 from convserve_models.progress import PrintedProgress, Progress
+from convserve_models.zoo import ZOO, ZOO_DRAFT
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,6 +47,7 @@ def export_module(
     preprocess: str | Preprocessing,
     labels: Sequence[str] | None = None,
     calibrate: str | Path | None = None,
+    draft: str | Path | None = None,
     min_agreement: float | None = None,
     min_speedup: float | None = None,
     force: bool = False,
@@ -60,6 +68,7 @@ def export_module(
         PrintedProgress(),
         name=name,
         calibrate=Path(calibrate) if calibrate else None,
+        draft=str(draft) if draft else None,
         min_agreement=min_agreement,
         min_speedup=min_speedup,
         replace=force,
@@ -74,8 +83,10 @@ def export_bundle(
     *,
     name: str,
     calibrate: Path | None = None,
+    draft: str | None = None,
     min_agreement: float | None = None,
     min_speedup: float | None = None,
+    min_draft_speedup: float = 0,
     replace: bool = False,
 ) -> Int8Recipe | None:
     """Returns the int8 recipe that passed the gate, if any did, even if it proved too slow."""
@@ -83,8 +94,11 @@ def export_bundle(
         raise ModelError(f"{name!r} can't be a model's name. Give a --name. {NAME_RULE}")
     if min_speedup is None:  # A stored recipe was timed when it was made.
         min_speedup = MIN_SPEEDUP if calibrate else 0
+    if draft and not calibrate and not (draft == ZOO_DRAFT and classifier.draft_file):
+        raise ModelError("--draft needs --calibrate IMAGE_DIR, to choose when the draft answers.")
     preprocessing = classifier.preprocessing
-    with staged(out, replace) as folder:
+    with staged(out, replace) as folder, tempfile.TemporaryDirectory() as scratch:
+        small = _open_draft(draft, classifier, Path(scratch), progress) if draft else None
         samples = calibrate and split_samples(calibrate, preprocessing, classifier.labels, progress)
         progress.say(f"Exporting {name} (weights' licence: {classifier.source.licence}).")
         progress.say(f"Preprocessing: {as_options(preprocessing)}")
@@ -100,7 +114,8 @@ def export_bundle(
         )
 
         add_fp16(writer, progress)
-        recipe = None
+        add_winograd(writer, progress)
+        recipe, fp32 = None, Outputs()
         if samples:
             fp32 = writer.outputs("fp32", progress.track(samples.held_out, "Checking fp32"))
             recipe = add_calibrated(writer, model, samples, fp32, min_agreement, progress)
@@ -108,7 +123,40 @@ def export_bundle(
             recipe = add_from_recipe(writer, model, classifier.int8_recipe_file, progress)
         if recipe:
             keep_if_faster(writer, min_speedup, progress)
+
+        if samples and small:
+            least = max(min_speedup, min_draft_speedup)
+            if choice := choose_draft(writer, small, samples, fp32, min_agreement, least, progress):
+                add_draft(writer, small, choice)
+        elif not samples and classifier.draft_file and "int8" in writer.variants:
+            try:
+                small = small or _open_draft(ZOO_DRAFT, classifier, Path(scratch), progress)
+            except ModelError as error:
+                progress.say(f"No draft: {error}")
+            else:
+                add_stored_draft(writer, small, classifier.draft_file, progress)
         classifier.network.record_layers(preprocessing, folder)
         writer.finish(name)
-    progress.say(f"Wrote {out} ({', '.join(writer.variants)}).")
+    parts = [*writer.variants, *(["draft"] if writer.draft else [])]
+    progress.say(f"Wrote {out} ({', '.join(parts)}).")
     return recipe
+
+
+def _open_draft(draft: str, classifier: Classifier, scratch: Path, progress: Progress) -> Bundle:
+    """A bundle, or a zoo model, which is exported into `scratch`."""
+    if not is_bundle(folder := Path(draft)):
+        if draft not in ZOO:
+            raise ModelError(
+                f"The draft {draft!r} is not a bundle or a zoo model ({', '.join(ZOO)}). Export "
+                "the small network first, and give its folder."
+            )
+        require("export")
+        from convserve_models.export.sources.zoo import zoo_classifier
+
+        progress.say(f"Exporting {draft}, as the draft.")
+        small = zoo_classifier(draft, SourceOptions(), Progress())
+        export_bundle(
+            dataclasses.replace(small, draft_file=None), folder := scratch, Progress(), name=draft
+        )
+    check_fits(bundle := Bundle.open(folder), classifier)
+    return bundle

@@ -41,7 +41,9 @@ class Classifier:
     labels: list[str]
     source: Provenance
     bgr: bool = False  # The network takes blue first. The bundle takes RGB all the same.
-    int8_recipe_file: Path | None = None  # Made for these very weights and this preprocessing.
+    # Both were made for these very weights and this preprocessing.
+    int8_recipe_file: Path | None = None
+    draft_file: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

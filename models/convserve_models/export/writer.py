@@ -10,6 +10,7 @@ import onnx
 from convserve_models.bundle import MANIFEST_FILE, sha256_of
 from convserve_models.bundle.manifest import (
     FORMAT_VERSION,
+    Draft,
     GateResult,
     Manifest,
     Preprocessing,
@@ -66,6 +67,7 @@ class BundleWriter:
         self.classifier = classifier
         self.head: Head = SOFTMAX
         self.variants: dict[str, Variant] = {}
+        self.draft: Draft | None = None
 
     def add(self, precision: str, model: onnx.ModelProto, entry: Entry = with_pixel_entry) -> None:
         weights = f"{_stem(precision)}.weights"
@@ -112,7 +114,8 @@ class BundleWriter:
     ) -> Predictor:
         """Over the saved files. `outputs` names inner tensors to give in place of the usual."""
         variant = self.variants[precision]
-        file = self.folder / (variant.plain_graph if tensors else variant.pixels_graph)
+        for_pixels = variant.pixels_graph if outputs else variant.graph_for("cpu")
+        file = self.folder / (variant.plain_graph if tensors else for_pixels)
         graph = with_outputs(file, outputs) if outputs else file.read_bytes()
         session = Session(graph, self.folder / variant.weights, threads or usable_cores())
         recipe = self.classifier.preprocessing
@@ -132,6 +135,7 @@ class BundleWriter:
             source=self.classifier.source,
             preprocessing=self.classifier.preprocessing,
             variants=self.variants,
+            draft=self.draft,
             known_pixels=_KNOWN_PIXELS_FILE,
             sha256={path.name: sha256_of(path) for path in sorted(self.folder.iterdir())},
             labels=self.classifier.labels,

@@ -1,4 +1,4 @@
-"""Remakes the zoo's stored int8 recipes: `make int8-recipes DATA=DIR`."""
+"""Remakes the zoo's stored int8 recipes and draft thresholds: `make int8-recipes DATA=DIR`."""
 
 import sys
 import tempfile
@@ -8,23 +8,42 @@ from pathlib import Path
 import msgspec
 
 from convserve_models.bundle import read_manifest
+from convserve_models.bundle.manifest import DraftChoice
 from convserve_models.export import export_bundle
 from convserve_models.export.classifier import SourceOptions
 from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import PrintedProgress
-from convserve_models.zoo import zoo_model
+from convserve_models.zoo import ZOO_DRAFT, zoo_model
+
+_LEAST_DRAFT_SPEEDUP = 1.3
 
 
 def remake(images: Path, names: Sequence[str]) -> None:
+    """The draft's own recipe comes first, as the others' thresholds depend on it."""
     progress = PrintedProgress()
-    for name in names:
-        classifier = zoo_classifier(name, SourceOptions(), progress)
+    for name in sorted(names, key=lambda name: name != ZOO_DRAFT):
+        model, classifier = zoo_model(name), zoo_classifier(name, SourceOptions(), progress)
         with tempfile.TemporaryDirectory() as scratch:
-            recipe = export_bundle(classifier, Path(scratch), progress, name=name, calibrate=images)
-            if "int8" not in read_manifest(Path(scratch)).variants:
-                sys.exit(f"No int8 variant of {name} was both right and faster.")
-        text = msgspec.json.format(msgspec.json.encode(recipe), indent=0)
-        zoo_model(name).int8_recipe_file.write_bytes(text + b"\n")
+            recipe = export_bundle(
+                classifier,
+                Path(scratch),
+                progress,
+                name=name,
+                calibrate=images,
+                draft=None if name == ZOO_DRAFT else ZOO_DRAFT,
+                min_speedup=0,
+                min_draft_speedup=_LEAST_DRAFT_SPEEDUP,
+            )
+            draft = read_manifest(Path(scratch)).draft
+        if not recipe:
+            sys.exit(f"No int8 variant of {name} passed the gate.")
+        model.int8_recipe_file.write_bytes(msgspec.json.encode(recipe) + b"\n")
+        model.draft_file.unlink(missing_ok=True)
+        if draft:
+            choice = DraftChoice(
+                threshold=draft.threshold, passed_on=draft.passed_on, gate=draft.gate
+            )
+            model.draft_file.write_bytes(msgspec.json.encode(choice) + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """From pictures as users send them to the uint8 pixels that a network takes."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import simplejpeg
@@ -8,9 +10,9 @@ from numpy.typing import NDArray
 
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.imaging.budget import PixelBudget
-from convserve_models.imaging.digit import frame_digits, render_page
-from convserve_models.imaging.picture import MAX_PIXELS, Pixels, open_picture
-from convserve_models.imaging.view import render, view_of, whole_view
+from convserve_models.imaging.digit import frame_digits, page_view
+from convserve_models.imaging.picture import MAX_PIXELS, Picture, Pixels, open_picture
+from convserve_models.imaging.view import View, reduction_for, render, view_of, whole_view
 from convserve_proto import ImageSource
 
 __all__ = [
@@ -18,6 +20,7 @@ __all__ = [
     "Pixels",
     "assemble",
     "decode",
+    "decoded_once",
     "normalised",
     "prepare",
     "thumbnail",
@@ -32,9 +35,24 @@ def decode(
     """The step that one image can fail, with ImageError. Its heavy parts release the GIL."""
     with budget.for_one_picture() as reserve:
         picture = open_picture(source, recipe.channels, reserve)
-        if recipe.fit == "digit":
-            return render_page(picture)
-        return render(picture, view_of(*picture.upright_size, recipe))
+        return render(picture, _view(picture, recipe))
+
+
+@contextlib.contextmanager
+def decoded_once(
+    source: ImageSource, recipe: Preprocessing
+) -> Iterator[Callable[[Preprocessing], Pixels]]:
+    """Yields `decode` for `recipe`, and for smaller views of the same decoded pixels."""
+    with PROCESS_BUDGET.for_one_picture() as reserve:
+        picture = open_picture(source, recipe.channels, reserve)
+        finest, stored = reduction_for(_view(picture, recipe)), functools.cache(picture.decode)
+        shared = picture._replace(decode=lambda reduction: stored(min(reduction, finest)))
+        yield lambda wanted: render(shared, _view(picture, wanted))
+
+
+def _view(picture: Picture, recipe: Preprocessing) -> View:
+    size = picture.upright_size
+    return page_view(*size) if recipe.fit == "digit" else view_of(*size, recipe)
 
 
 def assemble(decoded: Sequence[Pixels], recipe: Preprocessing) -> Pixels:

@@ -1,7 +1,8 @@
 """Decoding a batch, in the calling thread or in a helper process."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convserve_models.bundle.manifest import Preprocessing
@@ -26,13 +27,20 @@ def decode_batch(
 ) -> Decoded:
     decoded, failures = [], Failures()
     for number, image in enumerate(images):
-        try:
+        with recording_failure(failures, number):
             decoded.append(decode(image, recipe, budget))
-        except ImageError as error:
-            failures[number] = str(error)
-        except NoBudgetError:
-            raise
-        except Exception:
-            log.exception("Decoding an image failed.")
-            failures[number] = None
     return Decoded(assemble(decoded, recipe), failures)
+
+
+@contextlib.contextmanager
+def recording_failure(failures: Failures, number: int) -> Iterator[None]:
+    """So that an image fails alone."""
+    try:
+        yield
+    except ImageError as error:
+        failures[number] = str(error)
+    except NoBudgetError:
+        raise
+    except Exception:
+        log.exception("Decoding an image failed.")
+        failures[number] = None

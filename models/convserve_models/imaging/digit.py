@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.imaging.picture import Picture, Pixels
-from convserve_models.imaging.view import render, whole_view
+from convserve_models.imaging.picture import Pixels
+from convserve_models.imaging.view import View, whole_view
 
 Array = NDArray[Any]
 
@@ -27,12 +27,11 @@ _SPECK_SHARE = 0.04  # A separate mark with less of the ink than this is dirt.
 _PHOTO_SIDE = 64  # Smaller images have too little paper to model its lighting.
 
 
-def render_page(picture: Picture) -> Pixels:
-    """The whole picture, upright, and small enough to search for the digit."""
-    width, height = picture.upright_size
+def page_view(width: int, height: int) -> View:
+    """The whole picture, small enough to search for the digit."""
     scale = min(1, _WORKING_SIDE / max(width, height))
     size = max(1, round(width * scale)), max(1, round(height * scale))
-    return render(picture, whole_view(width, height, *size, "bilinear"))
+    return whole_view(width, height, *size, "bilinear")
 
 
 def frame_digits(pages: Sequence[Pixels], recipe: Preprocessing) -> Pixels:

@@ -76,14 +76,19 @@ def stored_view(picture: Picture, view: View) -> View:
     )
 
 
+def reduction_for(view: View) -> int:
+    """By how much a picture may be reduced as it is decoded."""
+    spare = min(span.length / span.size for span in (view.across, view.down)) / _HEADROOM
+    return next((reduction for reduction in (8, 4, 2) if reduction <= spare), 1)
+
+
 def render(picture: Picture, view: View) -> Pixels:
     """Resamples a view of the upright picture. Only the small result is turned."""
     turn, (width, height) = picture.orientation, picture.upright_size
     if not any(turn) and view.across == (0, width, width) and view.down == (0, height, height):
         return picture.decode(1)[0]
     across, down, _ = stored_view(picture, view)
-    spare = min(across.length / across.size, down.length / down.size) / _HEADROOM
-    stored, reduction = picture.decode(next((r for r in (8, 4, 2) if r <= spare), 1))
+    stored, reduction = picture.decode(reduction_for(view))
     across = across.reduced(reduction, stored.shape[1])
     down = down.reduced(reduction, stored.shape[0])
     pixels = resample(stored, View(across, down, view.interpolation))

@@ -8,9 +8,9 @@ from convserve_models.inference.engine import Array
 from convserve_models.inference.network import Network
 from convserve_models.inference.session import MAX_BATCH, Outputs, Session
 
-# A batch takes about this long at most, as its first image waits for its last. But every batch
-# reads all the weights, so one with large dense layers gets time enough to make that pay.
-_BATCH_SECONDS = 0.1
+# A batch takes about this long at most: a larger one saves little, and its activations no longer
+# fit the cache. But every batch reads all the weights, so large ones get time to make that pay.
+_BATCH_SECONDS = 0.01
 _BATCH_SECONDS_PER_WEIGHT_BYTE = 1.5e-9
 # A shorter run is over before other threads would have woken to share it.
 _MIN_SHARED_SECONDS = 0.001

@@ -12,6 +12,7 @@ from convserve_models.imaging.pool import IN_THREAD, DecoderPool
 from convserve_models.inference.cpu import CpuEngine
 from convserve_models.inference.cuda.fast import open_fast_path
 from convserve_models.inference.cuda.plain import CudaEngine
+from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.engine import Decoder, Engine, ImageDecoder, TensorStacker
 from convserve_models.inference.heads import SOFTMAX
 from convserve_models.inference.network import Network
@@ -21,8 +22,9 @@ from convserve_models.inference.session import CUDA
 log = logging.getLogger(__name__)
 
 _FASTEST = {"cpu": "int8", "cuda": "fp16"}
-# Decoding holds the GIL for part of its time. Past this many images a second, that starts to tell.
-_MAX_THREADED_RATE = 700
+# Decoding holds the GIL for part of its time. That tells once the network could take this many
+# images a second. Below it, handing pictures to helper processes costs more than it saves.
+_MAX_THREADED_RATE = 3000
 _REINSTALL = (
     "Run `pip uninstall onnxruntime onnxruntime-gpu`, and install convserve with the `cuda` extra "
     "and without `cpu`"
@@ -41,11 +43,32 @@ class Devices:
         self, device: str, precision: str, cores: int, cuda_fast_path: bool = False
     ) -> None:
         self._kind, _, index = device.partition(":")
-        self._gpu, self._fast = int(index or 0), precision == "fast"
+        self._gpu, self._fast = int(index or 0), precision != "fp32"
+        self._drafted = precision == "fastest"
         self._cuda_fast_path, self.cores = cuda_fast_path, cores
         self._pool = DecoderPool(limit=cores)
 
     def open(self, bundle: Bundle) -> Predictor:
+        real, manifest = self._open_real(bundle), bundle.manifest
+        if not self._drafted:
+            return real
+        if real.engine.device != "cpu":
+            log.warning("A draft is used only on a CPU, so %s runs as with fast.", manifest.name)
+            return real
+        if not (draft := manifest.draft):
+            log.warning(
+                "%s has no draft network, so it runs as with fast. Add one with `convserve export` "
+                "and its --draft.",
+                manifest.name,
+            )
+            return real
+        network = Network.for_draft(bundle.folder, draft)
+        small = _checked(network, TensorStacker(), CpuEngine.tuned(network, self.cores))
+        return DraftedPredictor.of(
+            real, manifest.preprocessing, small, draft.preprocessing, draft.threshold
+        )
+
+    def _open_real(self, bundle: Bundle) -> Predictor:
         if self._kind != "cpu":
             try:
                 return self._on_cuda(bundle)
@@ -99,7 +122,7 @@ class Devices:
         """A bundle holds only the variants that passed their checks."""
         manifest, fastest = bundle.manifest, _FASTEST[device]
         if self._fast and fastest in manifest.variants:
-            return Network.for_pixels(bundle, fastest)
+            return Network.for_pixels(bundle, fastest, device)
         if self._fast and device == "cpu":
             log.warning(
                 "%s has no int8 variant, so it runs in FP32. Make one with `convserve export` and "
@@ -108,7 +131,7 @@ class Devices:
             )
         elif self._fast:
             log.warning("%s failed export's fp16 check, so it runs in FP32.", manifest.name)
-        return Network.for_pixels(bundle, "fp32")
+        return Network.for_pixels(bundle, "fp32", device)
 
 
 def _checked(network: Network, decoder: Decoder, engine: Engine) -> Predictor:

@@ -18,6 +18,9 @@ class Head(Protocol):
     def ranked(self, outputs: Outputs, top_k: int) -> Classes:
         """The best classes first. Of equal ones, the lowest comes first."""
 
+    def certainty(self, outputs: Outputs) -> Floats:
+        """How far the logits are from giving another answer."""
+
     def correct(self, outputs: Outputs, labels: Classes) -> NDArray[np.bool_]: ...
 
     def agreement(self, outputs: Outputs, reference: Outputs) -> NDArray[np.bool_]:
@@ -42,6 +45,10 @@ class Softmax:
             limit = np.partition(costs, top_k, axis=1)[:, top_k, np.newaxis]
             costs[costs > limit] = np.inf
         return np.argsort(costs, axis=1, kind="stable")[:, :top_k]
+
+    def certainty(self, outputs: Outputs) -> Floats:
+        best_last = np.partition(outputs[LOGITS], -2, axis=1)
+        return best_last[:, -1] - best_last[:, -2]
 
     def correct(self, outputs: Outputs, labels: Classes) -> NDArray[np.bool_]:
         return np.equal(self.ranked(outputs, 1)[:, 0], labels)

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from convserve_models.bundle import Bundle
+from convserve_models.bundle.manifest import Draft
 from convserve_models.errors import ModelError
 from convserve_models.imaging import normalised
 from convserve_models.inference.engine import Array
@@ -33,9 +34,9 @@ class Network:
     tolerance: float
 
     @classmethod
-    def for_pixels(cls, bundle: Bundle, precision: str) -> Self:
+    def for_pixels(cls, bundle: Bundle, precision: str, device: str = "") -> Self:
         variant = bundle.manifest.variants[precision]
-        graph, weights = bundle.folder / variant.pixels_graph, bundle.folder / variant.weights
+        graph, weights = bundle.folder / variant.graph_for(device), bundle.weights(precision)
         known = bundle.known_pixels, bundle.known_logits[precision]
         return cls(precision, graph, weights, *known, variant.tolerance)
 
@@ -47,6 +48,14 @@ class Network:
             graph=bundle.folder / bundle.manifest.variants[precision].plain_graph,
             known_inputs=normalised(bundle.known_pixels, bundle.manifest.preprocessing),
         )
+
+    @classmethod
+    def for_draft(cls, folder: Path, draft: Draft) -> Self:
+        files = folder / draft.pixels_graph, folder / draft.weights
+        pixels, logits = (
+            np.load(folder / name) for name in (draft.known_pixels, draft.known_logits)
+        )
+        return cls(draft.precision, *files, pixels, logits, draft.tolerance)
 
     def check(self, predictor: Predictor) -> None:
         """Raises ModelError unless it gives the known answers in every mode. That warms it, too."""

@@ -1,13 +1,14 @@
 """Images in, ranked classes out. Serving, `convserve.load` and export's checks all run this."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convserve_models.errors import DecoderError, ImageError
+from convserve_models.imaging.batch import Failures
 from convserve_models.inference.engine import Array, Decoder, Engine
 from convserve_models.inference.heads import Head
 from convserve_models.inference.session import Floats, Outputs
@@ -35,10 +36,16 @@ class Answer(NamedTuple):
     probabilities: list[float]
     batch: Batch
     row: int
+    draft: bool  # Whether the draft network answered.
 
     def output(self, name: str) -> Floats:
         values: Floats = self.batch.outputs[name][self.row]
         return values
+
+    @property
+    def outputs(self) -> Outputs:
+        """As a batch of one."""
+        return {name: rows[self.row : self.row + 1] for name, rows in self.batch.outputs.items()}
 
 
 Outcome = Answer | ImageError | DecoderError
@@ -62,25 +69,37 @@ class Predictor:
         """
         started = time.perf_counter()
         with self.decoder.decode(inputs, alone) as (decoded, failures):
-            decoded_at = time.perf_counter()
-            good = [number for number in range(len(inputs)) if number not in failures]
-            outputs = self.engine.run(decoded, alone) if good else {}
+            decode_seconds = time.perf_counter() - started
+            outputs = self.engine.run(decoded, alone) if len(failures) < len(inputs) else {}
+        return self._outcomes(outputs, failures, top_k, started, decode_seconds)
 
+    def _outcomes(
+        self,
+        outputs: Outputs,
+        failures: Failures,
+        top_k: Sequence[int],
+        started: float,
+        decode_seconds: float,
+        drafted: Container[int] = (),
+    ) -> list[Outcome]:
+        """`outputs` has a row for each input that did not fail. A draft gave the rows `drafted`."""
         outcomes: dict[int, Outcome] = {
             number: ImageError(cause) if cause else DecoderError()
             for number, cause in failures.items()
         }
-        if good:
+        if good := [number for number in range(len(top_k)) if number not in failures]:
             outputs[PROBABILITIES] = self.head.probabilities(outputs)
             ranked = self.head.ranked(outputs, max(top_k))
             best = outputs[PROBABILITIES][np.arange(len(good))[:, np.newaxis], ranked]
-            seconds = decoded_at - started, time.perf_counter() - decoded_at
-            batch = Batch(outputs, len(good), started, *seconds)
+            inference_seconds = time.perf_counter() - started - decode_seconds
+            batch = Batch(outputs, len(good), started, decode_seconds, inference_seconds)
             rows = zip(good, ranked.tolist(), best.tolist(), strict=True)
             for row, (number, classes, probabilities) in enumerate(rows):
                 count = top_k[number]
-                outcomes[number] = Answer(classes[:count], probabilities[:count], batch, row)
-        return [outcomes[number] for number in range(len(inputs))]
+                outcomes[number] = Answer(
+                    classes[:count], probabilities[:count], batch, row, row in drafted
+                )
+        return [outcomes[number] for number in range(len(top_k))]
 
     def run(self, array: Array, alone: bool = False) -> Outputs:
         """For a batch that is decoded already."""

@@ -114,6 +114,7 @@ def _inspect_bundle(bundle: Bundle, size: Size | None, timed: bool) -> Report:
             name: VariantFacts(weights_bytes=bundle.weights(name).stat().st_size, gate=variant.gate)
             for name, variant in manifest.variants.items()
         },
+        draft=manifest.draft,
     )
     return _report(
         manifest.name, account, "definition" if defined else "graph", timings, notes, facts

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from convserve_models.bundle.manifest import GateResult, Preprocessing, Provenance
+from convserve_models.bundle.manifest import Draft, GateResult, Preprocessing, Provenance
 from convserve_models.cost.layers import Layer, Shape
 
 
@@ -28,6 +28,7 @@ class BundleFacts(Struct, frozen=True, kw_only=True):
     classes: int
     preprocessing: Preprocessing
     variants: dict[str, VariantFacts]  # By precision.
+    draft: Draft | None
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -9,6 +9,8 @@ from convserve_models.errors import ModelError
 
 DATA = Path(__file__).parent / "data"
 
+ZOO_DRAFT = "mobilenet_v2"
+
 _IMAGENET_TERMS = "trained on ImageNet, whose images are for non-commercial research"
 
 
@@ -41,6 +43,11 @@ class ZooModel:
     def int8_recipe_file(self) -> Path:
         """How to quantize the weights, and how that did. Not every model has them."""
         return DATA / f"{self.name}.int8.json"
+
+    @property
+    def draft_file(self) -> Path:
+        """The threshold at which ZOO_DRAFT answers for it, where that passed and paid."""
+        return DATA / f"{self.name}.draft.json"
 
 
 _MODELS = (

@@ -24,14 +24,14 @@ _EXPORTER = "convserve_models.export.zoo_bundle"
 
 
 def cache_folder(model: ZooModel) -> Path:
-    recipe = model.int8_recipe_file.read_bytes() if model.int8_recipe_file.exists() else b""
+    stored = model.int8_recipe_file, model.draft_file
     key = (
         FORMAT_VERSION,
         _EXPORT_REVISION,
         model.sha256,
         model.preprocessing,
         model.labels,
-        recipe,
+        [file.read_bytes() for file in stored if file.exists()],
     )
     root = os.environ.get("CONVSERVE_CACHE") or platformdirs.user_cache_dir("convserve")
     return Path(root, f"{model.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}")

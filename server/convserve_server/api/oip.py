@@ -12,7 +12,7 @@ from convserve_models.inference.predictor import PROBABILITIES, Answer
 from convserve_models.inference.session import LOGITS, Floats
 from convserve_proto import MAX_IMAGES_PER_MESSAGE, byte_tensors
 from convserve_server.errors import InvalidRequestError, RequestError
-from convserve_server.repository.model import Input, InputKind, Model, Outcome
+from convserve_server.repository.model import Input, InputKind, Model, Outcome, Served
 from convserve_server.scheduling.service import FutureOutcomes, Service, check_count, whole_number
 from convserve_server.telemetry.call import Call
 
@@ -62,9 +62,13 @@ class Endpoint:
     name: str
     model: Model
 
-    @property
-    def facts(self) -> dict[str, str]:
-        return {"precision": self.model.precision, "device": self.model.device}
+    def facts(self, outcomes: list[Outcome]) -> dict[str, str]:
+        """A response's parameters."""
+        facts = {"precision": self.model.precision, "device": self.model.device}
+        if self.model.has_draft:
+            drafted = (isinstance(each, Served) and each.answer.draft for each in outcomes)
+            facts["draft"] = ",".join("true" if each else "false" for each in drafted)
+        return facts
 
     def metadata(self, versions: list[str]) -> Json:
         def described(name: str, datatype: str, dims: list[int]) -> Json:

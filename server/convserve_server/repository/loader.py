@@ -90,8 +90,8 @@ class Loader:
             self._models[key] = model
             facts = {"precision": model.precision, "device": model.device}
             log.info(
-                "Loaded %s version %d from %s: %s on %s.",
-                *(name, version, folder, *facts.values()),
+                "Loaded %s version %d from %s: %s on %s%s.",
+                *(name, version, folder, *facts.values(), ", with a draft" * model.has_draft),
                 extra={"event": "loaded", "model": name, "version": version, **facts},
             )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from convserve_models.bundle import Bundle
 from convserve_models.errors import ImageError, ModelError
 from convserve_models.inference.devices import Devices
+from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.network import Network
 from convserve_models.inference.predictor import Answer, Predictor
 from convserve_models.inference.session import Floats
@@ -59,6 +60,7 @@ class Model:
         self.name, self.version, self.predictor = name, version, devices.open(bundle)
         self.precision, self.device = self.predictor.precision, self.predictor.engine.device
         self.labels, self.preprocessing = bundle.manifest.labels, bundle.manifest.preprocessing
+        self.has_draft = isinstance(self.predictor, DraftedPredictor)
         self.failure: str | None = None  # Set once the device can no longer be trusted.
         self._bundle, self._devices = bundle, devices
         # This takes another copy of the weights, so it waits until somebody sends a tensor.
@@ -86,10 +88,10 @@ class Model:
                 Network.for_pixels(self._bundle, self.precision).check(self.predictor)
             except Exception as error:
                 self.failure = f"{self.name} no longer works on {self.device}: {error}"
-        self._count(outcomes)
+        self._count(kind, outcomes)
         return outcomes
 
-    def _count(self, outcomes: list[Outcome]) -> None:
+    def _count(self, kind: InputKind, outcomes: list[Outcome]) -> None:
         served = []
         for outcome in outcomes:
             if isinstance(outcome, Served):
@@ -97,6 +99,10 @@ class Model:
             else:
                 metrics.series(metrics.IMAGES, self.name, outcome.status).inc()
         metrics.series(metrics.IMAGES, self.name, "OK").inc(len(served))
+        if self.has_draft and kind is InputKind.IMAGES:
+            drafted = sum(each.answer.draft for each in served)
+            metrics.series(metrics.DRAFT_IMAGES, self.name, "answered").inc(drafted)
+            metrics.series(metrics.DRAFT_IMAGES, self.name, "passed_on").inc(len(served) - drafted)
         if served:
             for stage, ms in zip(
                 ("queue", "decode", "inference"), served[0].stages_ms, strict=True

@@ -13,6 +13,8 @@ from convserve_server.errors import InvalidRequestError, NotReadyError, QueueFul
 from convserve_server.repository import Repository
 from convserve_server.repository.model import Input, InputKind, Job, Model, Outcome
 from convserve_server.scheduling.admission import Admission
+from convserve_server.scheduling.audit import Auditor
+from convserve_server.settings import Settings
 from convserve_server.telemetry import metrics
 from convserve_server.telemetry.call import Call
 
@@ -51,10 +53,11 @@ class _Entry(NamedTuple):
 class Service:
     """Lives on the event loop. Only `_run` is called from the batcher's threads."""
 
-    def __init__(self, batcher: Batcher, admission: Admission, stuck_seconds: float) -> None:
+    def __init__(self, batcher: Batcher, admission: Admission, settings: Settings) -> None:
         self.ready = False  # Whether it wants traffic. It answers what comes either way.
         self._batcher, self._admission = batcher, admission
-        self._stuck_seconds = stuck_seconds
+        self._stuck_seconds = settings.stuck_seconds
+        self._auditor = Auditor(batcher, settings.audit_share)
         self._loop = asyncio.get_running_loop()
         self._repository: Repository | None = None
         self._failure: str | None = None
@@ -76,6 +79,8 @@ class Service:
             ]
             self._lanes.setdefault(model, lanes)
             metrics.series(metrics.IMAGES, model.name, "INTERNAL")  # So that the first is a rise.
+            for outcome in ("same", "different") if model.has_draft else ():
+                metrics.series(metrics.DRAFT_AUDITS, model.name, outcome)
             labels = model.name, model.version, model.precision, model.device
             metrics.MODEL_INFO.labels(*labels).set(1)
 
@@ -146,6 +151,8 @@ class Service:
         outcomes = model.classify(kind, [entry.job for entry in wanted], alone) if wanted else []
         self._failure = self._failure or model.failure
         self._loop.call_soon_threadsafe(self._finish, batch, wanted, outcomes)
+        if model.has_draft:
+            self._auditor.consider(zip((e.job.input for e in wanted), outcomes, strict=True))
 
     def _finish(self, batch: list[_Entry], wanted: list[_Entry], outcomes: list[Outcome]) -> None:
         self._admission.release(len(batch), sum(_size_of(entry.job.input) for entry in batch))

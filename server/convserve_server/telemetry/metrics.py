@@ -28,6 +28,14 @@ STAGE_SECONDS = Histogram(
 BATCH_SIZE = Histogram(
     "convserve_batch_size", "Images in a run.", ["model"], buckets=[1, 2, 4, 8, 16, MAX_BATCH]
 )
+DRAFT_IMAGES = Counter(
+    "convserve_draft_images", "Images that a draft answered or passed on.", ["model", "outcome"]
+)
+DRAFT_AUDITS = Counter(
+    "convserve_draft_audits",
+    "Sampled answers of a draft, by whether the real network gives the same.",
+    ["model", "outcome"],
+)
 QUEUED_IMAGES = Gauge("convserve_queued_images", "Images admitted and not yet answered.")
 QUEUED_BYTES = Gauge("convserve_queued_bytes", "The size of those images.")
 READY = Gauge("convserve_ready", "1 while the server wants traffic.")

@@ -33,5 +33,8 @@ def zoo_classifier(name: str, options: SourceOptions, progress: Progress) -> Cla
     )
     classifier = options.classifier(network, recipe, source, model.labels)
     if recipe == model.preprocessing and not classifier.bgr and model.int8_recipe_file.exists():
-        return dataclasses.replace(classifier, int8_recipe_file=model.int8_recipe_file)
+        draft_file = model.draft_file if model.draft_file.exists() else None
+        return dataclasses.replace(
+            classifier, int8_recipe_file=model.int8_recipe_file, draft_file=draft_file
+        )
     return classifier

@@ -47,6 +47,7 @@ def _info(model: Model) -> pb.ModelInfo:
         input_height=model.preprocessing.height,
         input_width=model.preprocessing.width,
         input_channels=model.preprocessing.channels,
+        draft=model.has_draft,
     )
 
 
@@ -78,6 +79,6 @@ def _fill(message: pb.Classification, served: Served) -> pb.Classification:
         message.predictions.add(index=index, label=model.labels[index], probability=probability)
     message.model, message.version = model.name, model.version
     message.precision, message.device = model.precision, model.device
-    message.batch_size = answer.batch.size
+    message.batch_size, message.draft = answer.batch.size, answer.draft
     timing.queue_ms, timing.decode_ms, timing.inference_ms = served.stages_ms
     return message

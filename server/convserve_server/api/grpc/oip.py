@@ -25,7 +25,7 @@ def oip_methods(service: Service, handlers: Handlers) -> dict[str, Handler]:
             response = pb.InferResponse(
                 model_name=endpoint.name, model_version=str(endpoint.model.version), id=id
             )
-            for name, value in endpoint.facts.items():
+            for name, value in endpoint.facts(outcomes).items():
                 response.parameters[name].string_param = value
             for tensor in endpoint.outputs(wanted, outcomes):
                 response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)

@@ -77,16 +77,16 @@ def oip_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
             outputs = asked.outputs or []
             requests = [OutputRequest(o.name, o.parameters.classification) for o in outputs]
             reply, wanted = await oip.submit(call, endpoint, inputs, requests)
-            header = {
+            header: Json = {
                 "model_name": endpoint.name,
                 "model_version": str(endpoint.model.version),
-                "parameters": endpoint.facts,
             } | ({} if asked.id is None else {"id": asked.id})
             usual = asked.parameters.binary_data_output
             choices = [output.parameters.binary_data for output in outputs] or [None]
             binary = [usual if choice is None else choice for choice in choices]
             del asked, inputs, outputs  # The queue has its own copy of the images.
-            return _response(header, endpoint.outputs(wanted, await reply), binary)
+            header["parameters"] = endpoint.facts(outcomes := await reply)
+            return _response(header, endpoint.outputs(wanted, outcomes), binary)
 
     routes = [
         web.get("/v2", query(lambda _: SERVER_METADATA)),

@@ -25,7 +25,11 @@ def plain_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
 
     async def list_models(request: web.Request) -> web.Response:
         models = [
-            {**_facts(m, "name"), "classes": len(m.labels), "input_shape": m.preprocessing.shape}
+            {
+                **_facts(m, "name", draft=True),
+                "classes": len(m.labels),
+                "input_shape": m.preprocessing.shape,
+            }
             for m in service.repository.models
         ]
         return json_response({"models": models})
@@ -33,13 +37,13 @@ def plain_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
     return [web.get("/v1/models", list_models), web.post("/v1/models/{name}/classify", classify)]
 
 
-def _facts(model: Model, name_field: str) -> dict[str, object]:
+def _facts(model: Model, name_field: str, draft: bool) -> dict[str, object]:
     return {
         name_field: model.name,
         "version": model.version,
         "precision": model.precision,
         "device": model.device,
-    }
+    } | ({"draft": draft} if model.has_draft else {})
 
 
 def _result(served: Served) -> dict[str, object]:
@@ -50,7 +54,7 @@ def _result(served: Served) -> dict[str, object]:
             {"index": index, "label": model.labels[index], "probability": probability}
             for index, probability in ranked
         ],
-        **_facts(model, "model"),
+        **_facts(model, "model", answer.draft),
         "batch_size": answer.batch.size,
         "timing": dict(
             zip(("queue_ms", "decode_ms", "inference_ms"), served.stages_ms, strict=True)
