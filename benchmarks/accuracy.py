@@ -10,19 +10,22 @@ import torch
 from PIL import Image, ImageOps
 
 import servers
-from convserve import Client, ImageLike
+from convserve import Client, ImageLike, Result
 from convserve_models.train.mnist import read_mnist
 from convserve_models.weights.published import fetch_published
 from convserve_models.zoo import ZOO
 from convserve_proto.files.labelled import read_image_set
+from convserve_proto.statistics import share_interval
 
 MODELS = ("resnet18", "resnet50", "vgg16", "mobilenet_v2", "efficientnet_b0")
 
 
-def served(model: str, choice: str, precision: str, images: Iterable[ImageLike]) -> np.ndarray:
-    with servers.convserve(model, choice) as server, Client(server.target) as client:
-        results = list(client.classify_many(images))
-    assert {result.precision for result in results} == {precision}
+def served(model: str, precision: str, images: Iterable[ImageLike]) -> list[Result]:
+    with servers.convserve(model, precision) as server, Client(server.target) as client:
+        return list(client.classify_many(images))
+
+
+def best(results: Iterable[Result]) -> np.ndarray:
     return np.array([result.predictions[0].index for result in results])
 
 
@@ -37,34 +40,32 @@ def by_timm(model: str, photos: Iterable[Path]) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
+    parser.add_argument("data", type=Path, help="the folder with unseen/ and mnist/")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     arguments = parser.parse_args()
     data = arguments.data
-    images = read_image_set(data / "photos")
+    images = read_image_set(data / "unseen")
     photos, labels = images.paths, np.array(images.classes(None))
 
-    print(
-        "| Model | FP32 same as timm | FP32 right | int8 right | Top-1 kept | int8 same as FP32 |"
-    )
-    print("|---|---:|---:|---:|---:|---:|")
+    print("| Model | Precision | Right | Same top-1 | 95% interval | Passed on |")
+    print("|---|---|---:|---:|---:|---:|")
     for model in arguments.models:
-        exact, fast = served(model, "fp32", "fp32", photos), served(model, "fast", "int8", photos)
-        right, kept = (exact == labels).sum(), (fast == labels).sum()
-        same = (exact == by_timm(model, photos)).mean()
-        cells = [
-            model,
-            f"{same:.1%}",
-            right,
-            kept,
-            f"{kept / right:.1%}",
-            f"{(fast == exact).mean():.1%}",
-        ]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        reference = by_timm(model, photos)
+        for precision in ("fp32", "fast", "fastest")[: 3 if ZOO[model].draft_file.exists() else 2]:
+            results = served(model, precision, photos)
+            assert {r.precision for r in results} == {"fp32" if precision == "fp32" else "int8"}
+            same = int((best(results) == reference).sum())
+            low, high = share_interval(same, len(photos))
+            passed_on = np.mean([not result.draft for result in results])
+            cells = [model, precision, (best(results) == labels).sum(), f"{same / len(photos):.1%}"]
+            cells += f"{low:.1%} to {high:.1%}", f"{passed_on:.0%}" * (precision == "fastest")
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            if precision == "fp32":
+                reference = best(results)
 
     digits, labels = read_mnist(data / "mnist", "t10k")
     for title, images in (("as they are", digits), ("dark on light", 255 - digits)):
-        accuracy = (served("lenet5", "fp32", "fp32", images) == labels).mean()
+        accuracy = (best(served("lenet5", "fp32", images)) == labels).mean()
         print(f"\nlenet5 on {len(labels):,} test digits, {title}: {accuracy:.2%}")
 
 

@@ -7,8 +7,7 @@ import itertools
 import json
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -20,10 +19,10 @@ from convserve.bench import Bench, ClosedLoop
 from convserve.bench.workload import built_in_images, load_samples
 from convserve_models.bundle import read_manifest
 from convserve_models.inference.cores import usable_cores
-from convserve_proto.files.labelled import read_image_set
 from mosec_endpoint import MosecEndpoint
 from results import Results, plot, tables
 from servers import PeerSettings
+from turns import Measure, classify_many, closed_loop, in_turns
 
 CORES = usable_cores()
 # Each rival's server, and the provider that runs its network.
@@ -33,8 +32,6 @@ PEERS = {
     "Triton": ("triton", "CPUExecutionProvider"),
 }
 VARIANTS = {"fp32": "fp32", "fast": "int8", "fastest": "int8"}
-
-Measure = Callable[[], float]
 
 
 class Work(NamedTuple):
@@ -61,27 +58,23 @@ WORKS = {
 
 
 class Comparison:
-    """One piece of work. Every contender stays up, idle while another is measured.
-
-    A shared host changes its speed from second to second, so the turns are short and many.
-    """
+    """One piece of work. Every contender stays up, idle while another is measured."""
 
     def __init__(self, work: Work, options: argparse.Namespace) -> None:
         self.work, self.options, self.seconds = work, options, options.seconds * work.slowness
         self.bundle = inputs.bundle(work.model)
         self.images = inputs.images(work.images, options.data, options.work)
+        self.load = ClosedLoop(work.concurrency)
         self.notes: dict[str, str] = {}
 
     def run(self) -> dict[str, list[float]]:
-        rates = defaultdict(list)
+        rates = {}
         for variant, precisions in itertools.groupby(self.work.precisions, VARIANTS.get):
             with contextlib.ExitStack() as stack:
                 contenders = dict(self._peers(stack, variant))
                 for precision in precisions:
                     contenders |= dict(self._ours(stack, precision))
-                for turn in range(self.options.rounds):
-                    for name in reversed(contenders) if turn % 2 else contenders:
-                        rates[name].append(round(contenders[name](), 2))
+                rates |= in_turns(contenders, self.options.rounds)
         for name, found in rates.items():
             print(f"{self.work.title}: {name}: {median(found)}/s", file=sys.stderr)
         return rates
@@ -97,7 +90,7 @@ class Comparison:
         bench = self._bench(server.target)
 
         def measure() -> float:
-            rate = self._rate(bench)
+            rate = closed_loop(bench, self.load)
             self.notes[name] = (
                 f"first answer after {first_answer:.1f} s; {server.megabytes():.0f} MB"
             )
@@ -105,7 +98,10 @@ class Comparison:
 
         yield name, measure
         if self.work.model == "lenet5":
-            yield "convserve: classify_many", functools.partial(self._classify_many, client)
+            yield (
+                "convserve: classify_many",
+                functools.partial(classify_many, client, self.images, self.seconds),
+            )
 
     def _peers(self, stack: contextlib.ExitStack, variant: str) -> Iterator[tuple[str, Measure]]:
         graph = self.bundle / read_manifest(self.bundle).variants[variant].plain_graph
@@ -125,7 +121,7 @@ class Comparison:
                 triton = {"model": "classifier", "protocol": "oip-grpc"}
                 bench = server.when_ready(self._bench, server.target, **triton)
             title = "{}: {}: {} workers, {} threads, batch {}".format(name, variant, *choice)
-            yield title, functools.partial(self._rate, bench)
+            yield title, functools.partial(closed_loop, bench, self.load)
 
     def _bench(self, target: str | MosecEndpoint, **options: str) -> Bench:
         return Bench(
@@ -137,25 +133,6 @@ class Comparison:
             processes=max(1, CORES // 8),
             **options,
         )
-
-    def _rate(self, bench: Bench) -> float:
-        report = bench.run(ClosedLoop(self.work.concurrency))
-        if report.interrupted:
-            raise KeyboardInterrupt
-        # A server that is quick because it is wrong must not count.
-        wrong = report.top1 is not None and report.top1 < 0.5
-        if wrong or report.errors:
-            raise RuntimeError(f"Top-1 is {report.top1}, with errors {report.error_examples}")
-        if self.work.concurrency == 1:
-            return 1000 / report.latency_ms["p50"]
-        # Little's law. Counting answers is coarse when they are few and come in batches.
-        return self.work.concurrency * 1000 / sum(report.stages_ms.values())
-
-    def _classify_many(self, client: Client) -> float:
-        files = itertools.cycle(sample.data for sample in load_samples(read_image_set(self.images)))
-        started = time.perf_counter()
-        feed = itertools.takewhile(lambda _: time.perf_counter() < started + self.seconds, files)
-        return sum(1 for _ in client.classify_many(feed)) / (time.perf_counter() - started)
 
 
 def main() -> None:

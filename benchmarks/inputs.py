@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from convserve_models.bundle import is_bundle
@@ -11,6 +12,8 @@ from convserve_models.train.mnist import read_mnist
 from convserve_models.zoo import ZOO
 from convserve_models.zoo.cache import cached_bundle
 from convserve_proto.files.images import find_images
+
+FORMATS = ("jpeg", "png", "webp", "avif", "heic")
 
 
 def bundle(model: str) -> Path:
@@ -36,7 +39,10 @@ def images(kind: str, data: Path, work: Path) -> Path:
         return data / kind
     if not (folder := work / kind).exists():
         (partial := work / f"{kind}.partial").mkdir(exist_ok=True)
-        {"large": _large_photos, "digits": _digits}[kind](data, partial)
+        if kind in FORMATS:
+            _converted(data, partial, kind)
+        else:
+            {"large": _large_photos, "digits": _digits}[kind](data, partial)
         partial.rename(folder)
     return folder
 
@@ -48,6 +54,12 @@ def _large_photos(data: Path, folder: Path) -> None:
         large = np.asarray(Image.open(photo).convert("RGB").resize((4000, 3000)))
         grainy = Image.fromarray((large + grain).clip(0, 255).astype(np.uint8))
         grainy.save(folder / f"{Path(photo).stem}.jpg", quality=90)
+
+
+def _converted(data: Path, folder: Path, suffix: str) -> None:
+    pillow_heif.register_heif_opener()
+    for photo in find_images(data / "photos")[::10]:
+        Image.open(photo).convert("RGB").save(folder / f"{Path(photo).stem}.{suffix}", quality=80)
 
 
 def _digits(data: Path, folder: Path) -> None:

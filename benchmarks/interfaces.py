@@ -1,53 +1,132 @@
-"""ResNet-50's throughput through each interface of one server: `make interfaces DATA=DIR`."""
+"""Throughput through each interface, and for each image format: `make interfaces DATA=DIR`."""
 
 import argparse
-import statistics
+import contextlib
+import itertools
+import math
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
 
+import convserve
+import floor
+import inputs
 import servers
-from convserve.bench import Bench, ClosedLoop, Thresholds
+from convserve.bench import Bench, ClosedLoop
+from convserve.bench.text import number
 from convserve_models.inference.cores import usable_cores
+from convserve_proto.files.images import find_images
+from turns import Measure, classify_many, closed_loop, in_turns
 
-WAYS = {
-    "convserve.v1": ("grpc", "resnet50"),
-    "Plain HTTP": ("http", "resnet50"),
-    "OIP gRPC, files": ("oip-grpc", "resnet50"),
-    "OIP REST, files": ("oip-http", "resnet50"),
-    "OIP gRPC, tensors": ("oip-grpc", "resnet50:tensor"),
-    "OIP REST, tensors": ("oip-http", "resnet50:tensor"),
+# The precision, the images, the calls in flight for each core, and the floor's batch size.
+MODELS = {
+    "resnet50": ("fast", "photos", 4, 4),
+    "mobilenet_v2": ("fast", "photos", 4, 4),
+    "lenet5": ("fp32", "digits", 16, 32),
 }
+PROTOCOLS = {
+    "gRPC": ("grpc", ""),
+    "Plain HTTP": ("http", ""),
+    "Open Inference Protocol, gRPC": ("oip-grpc", ""),
+    "Open Inference Protocol, REST": ("oip-http", ""),
+    "Open Inference Protocol, gRPC, tensors": ("oip-grpc", ":tensor"),
+}
+FLOOR = "The floor"
+
+
+def ways(
+    model: str, options: argparse.Namespace, stack: contextlib.ExitStack
+) -> Iterator[tuple[str, Measure]]:
+    precision, kind, calls, batch = MODELS[model]
+    bundle, images = inputs.bundle(model), inputs.images(kind, options.data, options.work)
+    seconds = options.seconds
+    bare = partial(floor.images_per_s, bundle, precision, images, batch, seconds)
+    yield FLOOR, bare
+    copies = math.ceil(bare() * seconds / len(find_images(images)))
+    yield "`classify --local --csv`", partial(command, bundle, precision, images, copies)
+    loaded = stack.enter_context(convserve.load(bundle, precision=precision, device="cpu"))
+    yield "`load`, `classify_many`", partial(classify_many, loaded, images, seconds)
+    server = stack.enter_context(servers.convserve(bundle, precision))
+    client = stack.enter_context(convserve.Client(server.target))
+    yield "`Client.classify_many`", partial(classify_many, client, images, seconds)
+    for name, (protocol, view) in PROTOCOLS.items():
+        if not (view and kind == "digits"):  # The tester prepares only photos as tensors.
+            bench = Bench(
+                server.http_target if "http" in protocol else server.target,
+                model + view,
+                protocol=protocol,
+                images=images,
+                judge_all=False,
+                duration=seconds,
+                warmup=seconds / 4,
+            )
+            yield name, partial(closed_loop, bench, ClosedLoop(calls * usable_cores()))
+
+
+def command(bundle: Path, precision: str, images: Path, copies: int) -> float:
+    """By the time that it reports, which starts once the model is loaded."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = list(itertools.product(range(copies), map(Path, find_images(images))))
+        for copy, file in files:
+            Path(scratch, f"{copy}-{file.name}").symlink_to(file.absolute())
+        arguments = ["classify", scratch, f"--local={bundle}", f"--precision={precision}"]
+        process = subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "convserve",
+                *arguments,
+                "--device=cpu",
+                f"--csv={scratch}/a.csv",
+            ],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+    return len(files) / float(re.findall(r" in ([0-9.]+) s\.", process.stderr)[0])
+
+
+def formats(
+    options: argparse.Namespace, stack: contextlib.ExitStack
+) -> Iterator[tuple[str, Measure]]:
+    loaded = stack.enter_context(convserve.load("mobilenet_v2", precision="fast", device="cpu"))
+    for kind in inputs.FORMATS:
+        images = inputs.images(kind, options.data, options.work)
+        yield kind.upper(), partial(classify_many, loaded, images, options.seconds)
+
+
+def report(
+    title: str,
+    contenders: Callable[[contextlib.ExitStack], Iterator[tuple[str, Measure]]],
+    rounds: int,
+) -> None:
+    with contextlib.ExitStack() as stack:
+        rates = in_turns(dict(contenders(stack)), rounds)
+    first = next(iter(rates.values()))
+    print(f"\n| {title} | Images a second | Against the first |\n|---|---:|---:|")
+    for name, found in rates.items():
+        share = median(a / b for a, b in zip(found, first, strict=True))
+        print(f"| {name} | {number(median(found))} | {share:.0%} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder with photos/")
-    parser.add_argument("--precision", choices=["fp32", "fast"], default="fast")
-    parser.add_argument("--seconds", type=float, default=6)
-    parser.add_argument("--repeats", type=int, default=5)
-    options, load = parser.parse_args(), ClosedLoop(4 * usable_cores())
-
-    with servers.convserve("resnet50", options.precision) as server:
-        benches = {
-            name: Bench(
-                server.http_target if "http" in protocol else server.target,
-                model,
-                protocol=protocol,
-                images=options.data / "photos",
-                duration=options.seconds,
-            )
-            for name, (protocol, model) in WAYS.items()
-        }
-        rates: dict[str, list[float]] = {name: [] for name in WAYS}
-        for _ in range(options.repeats):
-            for name, bench in benches.items():
-                if failures := Thresholds(min_top1=0.8).failures(report := bench.run(load)):
-                    raise RuntimeError(f"{name}: {failures} {report.error_examples}")
-                rates[name].append(load.concurrency * 1000 / sum(report.stages_ms.values()))
-
-    native = statistics.median(rates["convserve.v1"])
-    for name, found in rates.items():
-        rate, repeats = statistics.median(found), ", ".join(f"{each:.1f}" for each in found)
-        print(f"| {name} | {rate:.1f} | {rate / native:.1%} | {repeats} |")
+    parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
+    parts = [*MODELS, "formats"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--seconds", type=float, default=2, help="of each turn")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    for name in options.only:
+        contenders = partial(ways, name, options) if name in MODELS else partial(formats, options)
+        report(name, contenders, options.rounds)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def shade_weights():
     return red, dense, -(centres**2)
 
 
-def export_shades(out, *, gain=1, order=range(SHADES), **options):
+def export_shades(out, *, gain=1, order=range(SHADES), size=16, **options):
     """`gain` makes it see pictures as redder, and `order` rearranges its classes."""
     red, dense, bias = shade_weights()
     weights = {
@@ -47,7 +47,7 @@ def export_shades(out, *, gain=1, order=range(SHADES), **options):
         helper.make_node("Flatten", ["mean"], ["flat"]),
         helper.make_node("Gemm", ["flat", "dense", "bias"], ["y"], transB=1),
     ]
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, 16, 16])
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, size, size])
     y = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["n", len(order)])
     constants = [numpy_helper.from_array(value, name) for name, value in weights.items()]
     graph = helper.make_graph(nodes, "shades", [x], [y], constants)
@@ -56,6 +56,7 @@ def export_shades(out, *, gain=1, order=range(SHADES), **options):
     onnx.save(model, file := out.with_suffix(".onnx"))
     labels = [f"shade {n}" for n in order]
     source = SourceOptions(labels=labels, preprocessing=PreprocessingOptions(preset="unit"))
-    export_bundle(onnx_classifier(file, source), out, Progress(), name="shades", **options)
+    options = {"progress": Progress()} | options
+    export_bundle(onnx_classifier(file, source), out, name="shades", **options)
     file.unlink()
     return out

@@ -6,6 +6,7 @@ import timm
 import torch
 from PIL import Image, ImageOps
 
+import convserve
 from convserve import Client
 from convserve_proto.files.images import find_images
 from support import CAT, serving, top1
@@ -53,3 +54,17 @@ def test_fp32_agrees_with_timm_and_int8_keeps_its_top1(clients, timm_probabiliti
     assert (exact == [timm_probabilities(photo).argmax() for photo in photos]).mean() >= 0.99
     assert (fast == labels).sum() >= 0.985 * (exact == labels).sum()
     assert (fast == exact).mean() >= 0.95
+
+
+def test_resnet50_keeps_its_answers_on_validation_photos(resnet18_weights, data):
+    """Its stored ranges and its draft's threshold come from other photos."""
+    photos, labels = find_images(data / "unseen"), np.loadtxt(data / "unseen/labels.txt")
+    results = {}
+    for precision in ("fp32", "fast", "fastest"):
+        with convserve.load("resnet50", precision=precision, device="cpu") as model:
+            results[precision] = list(model.classify_many(photos))
+    exact = np.array(top1(results["fp32"]))
+    for precision, agreement in (("fast", 0.97), ("fastest", 0.95)):
+        assert (exact == top1(results[precision])).mean() >= agreement
+        assert (labels == top1(results[precision])).sum() >= 0.99 * (labels == exact).sum()
+    assert np.mean([result.draft for result in results["fastest"]]) > 0.65

@@ -13,12 +13,14 @@ from torch import nn
 from torchvision.ops import SqueezeExcitation
 
 from convserve_models.bundle import Bundle
+from convserve_models.bundle.verdict import describe
 from convserve_models.errors import ModelError
 from convserve_models.export.gate import judge
 from convserve_models.export.graph.plain import make_plain
+from convserve_models.export.int8.calibration import calibrate
 from convserve_models.export.int8.plan import Plan
 from convserve_models.export.int8.qdq import quantized
-from convserve_models.export.int8.ranges import candidate_ranges
+from convserve_models.export.int8.ranges import least_error_ranges
 from convserve_models.export.int8.sensitivity import promising_choices
 from convserve_models.export.int8.weights import quantize_weights
 from convserve_models.export.samples import split_samples
@@ -77,7 +79,7 @@ def fused(model, span, folder, float_layers=()):
     """A session, and the kernels that onnxruntime runs in it."""
     plan, options = Plan(model, float_layers), onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
-    graph = quantized(plan, dict.fromkeys(plan.activations, span)).SerializeToString()
+    graph = quantized(plan, dict.fromkeys(plan.activations, span), {}).SerializeToString()
     session = onnxruntime.InferenceSession(graph, options)
     return session, Counter(node.op_type for node in onnx.load(folder / "fused.onnx").graph.node)
 
@@ -142,17 +144,20 @@ def test_the_search_is_bounded_whatever_the_depth(layers):
 def test_ranges_clip_a_rare_outlier_and_include_zero():
     values = np.random.default_rng(0).uniform(1, 2, 2_000_000).astype(np.float32)
     values[0] = 10
-    ranges = candidate_ranges([[values]])
-    assert ranges["min-max"] == [(0, 10)]
-    ((low, high),) = ranges["least squared error"]
+    low, high = least_error_ranges([{"x": values}], {"x": (0, 10)})["x"]
     assert low == 0
     assert 2 < high < 5
 
 
-def test_calibration_memory_is_flat():
+def test_calibration_memory_is_flat(mobile_model):
     def peak(images):
+        def observe(names):
+            return (
+                {name: np.full((1, 16, 30, 30), n, "f") for name in names} for n in range(images)
+            )
+
         tracemalloc.start()
-        candidate_ranges([[np.broadcast_to(np.float32(n), 200_000)] for n in range(images)])
+        calibrate(Plan(mobile_model), observe)
         _, size = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return size
@@ -180,6 +185,24 @@ def test_gate(images, changed, labelled, min_agreement, passes):
         SOFTMAX, said(fp32), said(variant), fp32 if labelled else None, min_agreement
     )
     assert (failure is None, result.same_top1) == (passes, images - changed)
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 2)] * 2), max_size=40), st.floats(0.5, 1) | st.none())
+def test_labels_only_make_the_gate_stricter(others, min_agreement):
+    fp32, variant = (said([0] * 60 + [pair[side] for pair in others]) for side in (0, 1))
+    labels = np.zeros(60 + len(others), int)
+    if judge(SOFTMAX, fp32, variant, None, min_agreement)[1]:
+        assert judge(SOFTMAX, fp32, variant, labels, min_agreement)[1]
+
+
+def test_a_loss_that_could_be_noise_fails_on_agreement_and_is_told_with_its_interval():
+    fp32, variant = [0] * 60 + [1] * 40, [1] * 15 + [0] * 52 + [1] * 33
+    result, failure = judge(SOFTMAX, said(fp32), said(variant), np.zeros(100, int), None)
+    assert "less than the required 95.0%" in failure
+    assert describe(result) == (
+        "the same top-1 as FP32 on 78.0% of 100 held-out images (95% interval: 68.9% to 85.0%); "
+        "52 right against FP32's 60 (-8.0 points; 95% interval: -16.9 to +1.2)"
+    )
 
 
 def test_labels_that_do_not_fit_the_model_cannot_wave_a_variant_through():

@@ -82,7 +82,7 @@ def add_winograd(writer: BundleWriter, progress: Progress) -> None:
 def with_winograd(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """None if no layer would gain."""
     constants = {tensor.name for tensor in model.graph.initializer}
-    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    inferred = [*model.graph.input, *onnx.shape_inference.infer_shapes(model).graph.value_info]
     shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in inferred}
     shapes |= {tensor.name: [*tensor.dims] for tensor in model.graph.initializer}
     builder, rows = _Builder(), dict[str, _Rows]()

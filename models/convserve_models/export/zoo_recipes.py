@@ -16,6 +16,8 @@ from convserve_models.progress import PrintedProgress
 from convserve_models.zoo import ZOO_DRAFT, zoo_model
 
 _LEAST_DRAFT_SPEEDUP = 1.3
+# A point above the usual gate, since these are served on pictures unlike the ones given here.
+_LEAST_AGREEMENT = 0.96
 
 
 def remake(images: Path, names: Sequence[str]) -> None:
@@ -31,6 +33,7 @@ def remake(images: Path, names: Sequence[str]) -> None:
                 name=name,
                 calibrate=images,
                 draft=None if name == ZOO_DRAFT else ZOO_DRAFT,
+                min_agreement=_LEAST_AGREEMENT,
                 min_speedup=0,
                 min_draft_speedup=_LEAST_DRAFT_SPEEDUP,
             )
