@@ -48,8 +48,9 @@ class CpuEngine:
         batch = round(min(allowed, _LONGEST_BATCH_SECONDS) / seconds)
         engine.max_batch = max(1, min(MAX_BATCH, batch))
         engine.max_workers, engine.images_per_s = cores, cores / seconds
-        if threads > 1:  # One worker decodes while the other runs.
-            engine._turn, engine.max_workers = threading.Lock(), 2
+        if threads > 1:
+            # A second worker decodes meanwhile. On a few cores, fuller batches gain more than that.
+            engine._turn, engine.max_workers = threading.Lock(), 2 if cores > 4 else 1
         elif cores > 1 and seconds > _MIN_SHARED_SECONDS:
             engine._when_alone = Session(graph, network.weights, threads=cores)
         return engine
