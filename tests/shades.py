@@ -57,6 +57,6 @@ def export_shades(out, *, gain=1, order=range(SHADES), size=16, **options):
     labels = [f"shade {n}" for n in order]
     source = SourceOptions(labels=labels, preprocessing=PreprocessingOptions(preset="unit"))
     options = {"progress": Progress()} | options
-    export_bundle(onnx_classifier(file, source), out, name="shades", **options)
+    export_bundle(onnx_classifier(file, source, Progress()), out, name="shades", **options)
     file.unlink()
     return out

@@ -9,12 +9,12 @@ from convserve_models.errors import ModelError
 
 PRECISIONS = ("fp32", "fast", "fastest")
 
-_EXPORT = ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub")
+_EXPORT = ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub", "yaml")
 # Modules that show whether each of the package's extras is installed.
 EXTRAS = {
     "cpu": ("onnxruntime", "simplejpeg", "pillow_heif", "msgspec", "grpc_health", "aiohttp"),
     "export": _EXPORT,
-    "onnx": ("onnx",),
+    "onnx": ("onnx", "yaml"),
     "timm": (*_EXPORT, "timm"),
 }
 

@@ -32,6 +32,49 @@ def test_every_json_form_gives_the_names_in_class_order(tmp_path_factory, names,
         assert read_class_names(file) == names
 
 
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        ("txt", "2 10 cents\n1 no\n0 red"),
+        ("txt", "0: red\n1: no\n2: 10 cents"),
+        ("txt", "1. red\n3. 10 cents\n2. no"),
+        ("txt", "- red\n- no\n- 10 cents"),
+        ("txt", "['red',\n 'no', \"10 cents\",]"),
+        ("txt", "{1: 'no',\n 0: 'red', 2: '10 cents'}"),
+        ("py", "CLASSES = ('red', 'no', '10 cents')"),
+        ("csv", "2,10 cents\n0,red\n1,no"),
+        ("csv", 'Class name;ID;Notes\n"no";1;a, b\nred;0;\n10 cents;2;c'),
+        ("csv", "label\nred\nno\n10 cents"),
+        ("csv", "red, no, 10 cents"),
+        ("tsv", "nr\tnaam\n0\tred\n1\tno\n2\t10 cents"),
+        ("yaml", "0: red\n1: no\n2: 10 cents"),
+        ("yaml", "path: data\nnames:\n  1: no\n  0: red\n  2: 10 cents"),
+        ("yml", "nc: 3\nnames: [red, no, 10 cents]"),
+    ],
+)
+def test_forms_that_tools_write(tmp_path, suffix, text):
+    (file := tmp_path / f"names.{suffix}").write_text(text + "\n", "utf-8-sig", newline="\r\n")
+    assert read_class_names(file) == ["red", "no", "10 cents"]
+
+
+@pytest.mark.parametrize("suffix", ["txt", "csv"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["0 stars", "1 star", "2 stars"],
+        ["1 euro", "2 cents"],
+        ["10 cents", "5 pounds"],
+        ["0-9", "10-19"],
+        ["0.5 litre", "1.5 litres"],
+        ["1", "0", "2"],
+        ["tench, Tinca tinca", "goldfish, Carassius auratus"],
+    ],
+)
+def test_names_that_only_look_like_more_stay_whole(tmp_path, suffix, names):
+    (file := tmp_path / f"names.{suffix}").write_text("\n".join(names))
+    assert read_class_names(file) == names
+
+
 def test_a_folder_gives_torchvisions_order(tmp_path):
     import torchvision
 
@@ -46,7 +89,8 @@ def test_a_folder_gives_torchvisions_order(tmp_path):
     [
         (b"a\n\nb", "Line 2"),
         ("a\nb".encode("utf-16"), "UTF-8"),
-        (b"{0: 'a',\n 1: 'b'}", "not valid JSON"),
+        (b"{0: 'a',\n 1: print('b')}", "not valid JSON or Python"),
+        (b"2 dog\n1 cat", "class numbers or parts of the names"),
         (b'{"1": "a", "2": "b"}', "no name for class 0"),
         (b'{"a": 0, "b": 0}', "no name for class 1"),
         (b'{"a": "b"}', "no class names"),

@@ -1,7 +1,9 @@
 """Checkpoints as trainers save them."""
 
 import argparse
-from collections import defaultdict
+import pickle
+from collections import defaultdict, deque
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -110,12 +112,70 @@ def test_nothing_loads_partly_or_by_a_guess(load, content, key, message):
         load(content, key)
 
 
-def test_pickled_code_is_not_run(load, tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "sprung"), "w")
+class Options:
+    """As fastai's, whose attribute has the name of a table's method."""
 
-    torch.testing.assert_close(load({"model": STATE, "notes": Trap()}), STATE)
-    with pytest.raises(ModelError, match="pickled code"):
-        load({"model": STATE, "notes": Trap()}, _use_new_zipfile_serialization=False)
-    assert not (tmp_path / "sprung").exists()
+    def __init__(self):
+        self.items = [{"lr": 0.01}]
+
+
+class Losses(list):
+    pass
+
+
+FORMATS = [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
+
+
+@pytest.mark.parametrize("options", FORMATS)
+def test_what_plays_no_part_in_the_answers_is_ignored(load, options):
+    others = {
+        "options": Options(),
+        "recent": deque([0.9, 0.7], 20),
+        "losses": Losses([Options()]),
+        "confusion": np.eye(3),
+        "by_day": {date(2020, 1, 2): {Path("a"), range(3)}},
+        "random": np.random.default_rng(0),
+    }
+    counted = {key: torch.nn.Parameter(tensor) for key, tensor in STATE.items()}
+    counted |= {"total_ops": torch.zeros(1), "features.total_params": torch.zeros(1)}
+    torch.testing.assert_close(load({"model": counted, **others}, **options), STATE)
+
+
+@pytest.mark.parametrize("options", FORMATS)
+def test_pickled_code_is_not_run(load, tmp_path, options):
+    sprung = str(tmp_path / "sprung")
+
+    class Trap:
+        def __init__(self, *call):
+            self.call = call
+
+        def __reduce__(self):
+            return self.call
+
+    traps = [
+        Trap(open, (sprung, "w")),
+        Trap(torch.save, (1, sprung)),
+        Trap(torch._tensor._rebuild_from_type_v2, (open, torch.Tensor, (sprung, "w"), {})),
+        Trap(torch.storage._load_from_bytes, (pickle.dumps(Trap(open, (sprung, "w"))),)),
+    ]
+    torch.testing.assert_close(load({"model": STATE, "notes": traps}, **options), STATE)
+    assert not Path(sprung).exists()
+
+
+def test_saved_programs_are_named_with_a_way_on(tmp_path):
+    network, example = LeNet5().eval(), torch.zeros(2, 1, 32, 32)
+    torch.jit.trace(network, example).save(tmp_path / "traced.pt")
+    torch.export.save(torch.export.export(network, (example,)), tmp_path / "program.pt2")
+    for name, message in (("traced.pt", "TorchScript.*ONNX"), ("program.pt2", "program.*FACTORY")):
+        with pytest.raises(ModelError, match=message):
+            read_checkpoint(tmp_path / name)
+
+
+def test_a_zoo_architecture_takes_grey_pictures(tmp_path):
+    import torchvision
+
+    (theirs := torchvision.models.resnet18(num_classes=3)).conv1 = torch.nn.Conv2d(1, 64, 7, 2, 3, bias=False)
+    torch.save(theirs.eval().state_dict(), file := tmp_path / "grey.pt")
+    ours = load_network(ZOO["resnet18"], read_checkpoint(file), Recorded(), channels=1)
+    image = torch.rand(1, 1, 32, 32)
+    torch.testing.assert_close(ours(image), theirs(image))

@@ -58,6 +58,12 @@ STYLES = {
         {FEATURES} shape = Constant<value=int64[2] {{4, -1}}>() f = Reshape(p, shape)
         y = Gemm(f, dense, bias) logits = LogSoftmax(y) }}""",
     ),
+    "batch folded into other axes": (
+        14,
+        f"""(float[1,3,8,8] image) => (float[1,5] y) {{
+        rows = Constant<value=int64[2] {{24, 8}}>() apart = Reshape(image, rows) same = Abs(apart)
+        whole = Constant<value=int64[4] {{1, 3, -1, 8}}>() x = Reshape(same, whole) {LOGITS} }}""",
+    ),
     "late opset": (22, f"(float[N,3,8,8] x) => (float[N,5] y) {{ {LOGITS} }}"),
 }
 

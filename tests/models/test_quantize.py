@@ -205,11 +205,6 @@ def test_a_loss_that_could_be_noise_fails_on_agreement_and_is_told_with_its_inte
     )
 
 
-def test_labels_that_do_not_fit_the_model_cannot_wave_a_variant_through():
-    with pytest.raises(ModelError, match="FP32 itself gets only 0"):
-        judge(SOFTMAX, said([0] * 100), said([1] * 100), np.full(100, 2), None)
-
-
 def write_images(folder, count, copies=1):
     for n in range(count * copies):
         (folder / f"{n:03}.png").write_bytes(encode(np.full((4, 4), n % count, np.uint8)))
@@ -238,17 +233,12 @@ def test_unusable_folders(tmp_path, labels, message):
         split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], Progress())
 
 
-@pytest.mark.parametrize(
-    ("classes", "fp32_knows", "labelled"),
-    [(["odd", "even"], True, True), (["odd", "even"], False, False), (["a", "even"], True, False)],
-    ids=["classes", "by chance", "other names"],
-)
-def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, fp32_knows, labelled):
+@pytest.mark.parametrize(("classes", "labelled"), [(["odd", "even"], True), (["a", "even"], False)])
+def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, labelled):
     for n in range(130):
         (folder := tmp_path / ("odd" if n % 2 else "even") / "more").mkdir(0o777, True, True)
         (folder / f"{n}.png").write_bytes(encode(np.full((4, 4), n, np.uint8)))
     samples = split_samples(tmp_path, SHADE_RECIPE, classes, progress := Recorded())
     truth = np.array([1 - sample.pixels()[0, 0, 0] % 2 for sample in samples.held_out])
-    labels = samples.labels(SOFTMAX, said(truth if fp32_knows else 1 - truth), progress)
-    assert np.array_equal(labels, truth if labelled else None)
+    assert np.array_equal(samples.labels, truth if labelled else None)
     assert ("judged by its agreement" in progress.text) != labelled

@@ -2,11 +2,14 @@
 
 import copy
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import timm
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from convserve.cli.export import export
@@ -143,3 +146,42 @@ def test_own_weights_for_a_timm_architecture_inherit_nothing(tmp_path):
 def test_unknown_models(model, message):
     with pytest.raises(ModelError, match=message):
         loaded(model)
+
+
+@given(
+    st.sampled_from(sorted(PRESETS)),
+    st.sampled_from(["", "--size 40x56", "--interpolation bicubic", "--squash"]),
+    st.lists(st.floats(0.001, 1), min_size=6, max_size=6),
+    st.booleans(),
+)
+def test_the_printed_options_give_the_same_preprocessing(preset, change, values, bgr):
+    channels = PRESETS[preset].channels
+    mean, std = (",".join(str(255 * v) for v in values[n::2][:channels]) for n in (0, 1))
+    line = f"--preprocess {preset} {change} --mean {mean} --std {std} --pixel-max 255"
+    first = parsed(line + " --bgr" * (bgr and channels == 3))
+    again = parsed(as_options(recipe := first.resolve(None, ""), first.bgr))
+    assert (again.resolve(None, ""), again.bgr) == (recipe, first.bgr)
+
+
+class WithLogits(nn.Sequential):
+    def forward(self, x):
+        return SimpleNamespace(logits=super().forward(x), hidden=x)
+
+
+def as_program(network):
+    example, batch = torch.zeros(2, 3, 16, 16), {0: torch.export.Dim("batch")}
+    return torch.export.export(network, (example,), dynamic_shapes=(batch,)).module()
+
+
+@pytest.mark.parametrize("wrap", [lambda network: WithLogits(*network), as_program])
+def test_modules_of_other_shapes(wrap, tmp_path):
+    export_module(wrap(shade_network()), tmp_path, name="shades", preprocess=SHADE_RECIPE)
+    assert logits_of(tmp_path)(np.full((1, 16, 16, 3), 30, np.uint8)).argmax() == 7
+
+
+def test_advice_fits_its_cause(tmp_path):
+    pooled = nn.Sequential(nn.AdaptiveMaxPool2d(3), nn.Flatten(), nn.Linear(27, 3))
+    scripted = torch.jit.trace(shade_network(), torch.zeros(1, 3, 16, 16))
+    for network, advice in ((pooled, "Replace the layer"), (scripted, "Make an ONNX file")):
+        with pytest.raises(ModelError, match=advice):
+            export_module(network, tmp_path / "out", name="any", preprocess=SHADE_RECIPE)

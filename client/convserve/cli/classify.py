@@ -1,7 +1,9 @@
 """`convserve classify`"""
 
 import contextlib
+import os
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -69,8 +71,7 @@ def classify(
         table = csv and stack.enter_context(
             contextlib.closing(CsvReport(csv, top_k, resume, force))
         )
-        # A named file is taken whatever its suffix. One that is missing fails later, in its turn.
-        files = [f for path in paths for f in (find_images(path) if path.is_dir() else [str(path)])]
+        files = _files(paths, progress)
         if table:
             reports.append(table)
             if table.rows_before or len(paths) > 1:  # One folder gives each file once.
@@ -107,3 +108,20 @@ def classify(
         raise click.ClickException(f"{failed} could not be classified. {csv} has the reasons.")
     if failed:
         raise click.ClickException(f"{failed} could not be classified.")
+
+
+def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:
+    """A named file is taken whatever its suffix. One that is missing fails later, in its turn."""
+    files, others = list[str](), Counter[str]()
+
+    def pass_over(file: str) -> None:
+        others[os.path.splitext(file)[1].lower() or "no suffix"] += 1  # noqa: PTH122
+
+    for path in paths:
+        files += find_images(path, pass_over) if path.is_dir() else [str(path)]
+    if others:
+        kinds = ", ".join(suffix for suffix, _ in others.most_common(5))
+        progress.say(
+            f"Passed over {others.total():,} of the files, whose suffix is not an image's ({kinds})."
+        )
+    return files

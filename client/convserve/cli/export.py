@@ -37,7 +37,8 @@ def numbers(text: str) -> tuple[float, ...]:
 @click.option(
     "--labels",
     type=click.Path(exists=True, path_type=Path),
-    help="Class names: one on each line, as JSON, or the ImageFolder that you trained on.",
+    help="Class names: a text, JSON, YAML, CSV or Python file, or the ImageFolder that you "
+    "trained on.",
 )
 @click.option(
     "--preprocess",
@@ -93,6 +94,12 @@ def numbers(text: str) -> tuple[float, ...]:
     help="The speed-up that int8 and the draft must each give here; by default 1.05 with "
     "--calibrate.",
 )
+@click.option(
+    "--min-top1",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Write nothing unless FP32 gets this share of --calibrate's labelled images right.",
+)
 @click.option("--force", is_flag=True, help="Replace a bundle that is already in DIR.")
 def export(
     model: str,
@@ -105,6 +112,7 @@ def export(
     draft: str | None,
     min_agreement: float | None,
     min_speedup: float | None,
+    min_top1: float | None,
     force: bool,
     **preprocessing: Any,
 ) -> None:
@@ -127,6 +135,7 @@ def export(
     spec = parse_model(model)
     require("cpu", spec.extra)
     from convserve_models.export import export_bundle
+    from convserve_models.export.class_order import with_trained_order
     from convserve_models.export.classifier import SourceOptions
     from convserve_models.export.destination import check_destination
     from convserve_models.export.preprocessing import PreprocessingOptions
@@ -140,8 +149,11 @@ def export(
         preprocessing=PreprocessingOptions(**preprocessing),
     )
     progress = TerminalProgress()
-    passed = export_bundle(
-        load_classifier(spec, options, progress),
+    classifier = load_classifier(spec, options, progress)
+    if labels and labels.is_dir():
+        classifier = with_trained_order(classifier, labels, progress)
+    export_bundle(
+        classifier,
         out,
         progress,
         name=spec.name if name is None else name,
@@ -149,11 +161,7 @@ def export(
         draft=draft,
         min_agreement=min_agreement,
         min_speedup=min_speedup,
+        min_top1=min_top1,
+        needs_int8=True,
         replace=force,
     )
-    if calibrate and not passed:
-        raise click.ClickException(
-            "No int8 variant passed the gate, so the bundle has none. Try more images, "
-            "like those that the network was trained on, or a lower "
-            "--min-agreement."
-        )

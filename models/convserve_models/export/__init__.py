@@ -50,6 +50,7 @@ def export_module(
     draft: str | Path | None = None,
     min_agreement: float | None = None,
     min_speedup: float | None = None,
+    min_top1: float | None = None,
     force: bool = False,
 ) -> Manifest:
     """`convserve export` for a module in memory. It works on a copy, so yours is not changed.
@@ -71,6 +72,7 @@ def export_module(
         draft=str(draft) if draft else None,
         min_agreement=min_agreement,
         min_speedup=min_speedup,
+        min_top1=min_top1,
         replace=force,
     )
     return read_manifest(Path(out))
@@ -86,7 +88,9 @@ def export_bundle(
     draft: str | None = None,
     min_agreement: float | None = None,
     min_speedup: float | None = None,
+    min_top1: float | None = None,
     min_draft_speedup: float = 0,
+    needs_int8: bool = False,
     replace: bool = False,
 ) -> Int8Recipe | None:
     """Returns the int8 recipe that passed the gate, if any did, even if it proved too slow."""
@@ -100,8 +104,10 @@ def export_bundle(
     with staged(out, replace) as folder, tempfile.TemporaryDirectory() as scratch:
         small = _open_draft(draft, classifier, Path(scratch), progress) if draft else None
         samples = calibrate and split_samples(calibrate, preprocessing, classifier.labels, progress)
+        if min_top1 is not None and not (samples and samples.labels is not None):
+            raise ModelError("--min-top1 needs labelled images, given as --calibrate.")
         progress.say(f"Exporting {name} (weights' licence: {classifier.source.licence}).")
-        progress.say(f"Preprocessing: {as_options(preprocessing)}")
+        progress.say(f"Preprocessing: {as_options(preprocessing, classifier.bgr)}")
         writer, model = BundleWriter(folder, classifier), classifier.network.to_onnx(preprocessing)
         if softmax_cut := make_plain(model, len(classifier.labels), classifier.bgr):
             progress.say("The network's final softmax is left to the server.")
@@ -118,7 +124,14 @@ def export_bundle(
         recipe, fp32 = None, Outputs()
         if samples:
             fp32 = writer.outputs("fp32", progress.track(samples.held_out, "Checking fp32"))
+            samples.check_top1(writer.head, fp32, min_top1, progress)
             recipe = add_calibrated(writer, model, samples, fp32, min_agreement, progress)
+            if needs_int8 and not recipe:
+                raise ModelError(
+                    "No int8 variant passed the gate, so nothing was written. Try more images, "
+                    "like those that the network was trained on, or a lower --min-agreement. For a "
+                    "bundle without int8, leave out --calibrate."
+                )
         elif classifier.int8_recipe_file:
             recipe = add_from_recipe(writer, model, classifier.int8_recipe_file, progress)
         if recipe:

@@ -15,6 +15,7 @@ from convserve_models.export.preprocessing import PreprocessingOptions
 from convserve_models.inference.session import Floats
 
 NOT_STATED = "not stated"
+USUAL_ADVICE = "Look for randomness, or for steps that depend on the batch size or on its values."
 
 
 class Network(Protocol):
@@ -23,6 +24,10 @@ class Network(Protocol):
     @property
     def reference(self) -> str:
         """What gives the answers of `run`, for messages."""
+
+    @property
+    def advice(self) -> str:
+        """What to do if the exported network does not give those answers."""
 
     def run(self, image: Floats) -> Floats:
         """The source's own answer for a batch of one."""
@@ -41,6 +46,7 @@ class Classifier:
     labels: list[str]
     source: Provenance
     bgr: bool = False  # The network takes blue first. The bundle takes RGB all the same.
+    from_timm: bool = False  # So it may have learned folders in timm's order.
     # Both were made for these very weights and this preprocessing.
     int8_recipe_file: Path | None = None
     draft_file: Path | None = None
@@ -69,7 +75,7 @@ class SourceOptions:
         if len(names) != classes:
             raise ModelError(
                 f"There are {len(names)} labels, and the network has {classes} classes. Give one "
-                "name for each class, in class order."
+                f"name for each class, in class order. They start with {str(names[:3])[:200]}."
             )
         return Classifier(network, recipe, names, source, self.preprocessing.bgr)
 

@@ -86,8 +86,8 @@ def choose_draft(
         DEFAULT_AGREEMENT if min_agreement is None else min_agreement,
     )
 
-    labels = samples.labels(head, fp32, Progress())
-    labels, reference = None if labels is None else labels[split:], {LOGITS: fp32[LOGITS][split:]}
+    labels = None if samples.labels is None else samples.labels[split:]
+    reference = {LOGITS: fp32[LOGITS][split:]}
     for threshold in thresholds:
         outputs, passed_on = answers(threshold, progress.track(judging, "Checking the draft"))
         gate, failure = judge(head, reference, outputs, labels, min_agreement)

@@ -51,13 +51,13 @@ def check_against_source(writer: BundleWriter, softmax_cut: bool) -> float:
             except Exception as error:  # onnxruntime's errors share no base class.
                 raise ModelError(
                     f"The exported network fails at batch size {size}: {summary(error)}. Nothing "
-                    "was written. Look for steps that are tied to one batch size."
+                    f"was written. {classifier.network.advice}"
                 ) from error
             distances.append(distance(logits, reference[rows]))
             if not distances[-1] <= variant.tolerance:
                 raise ModelError(
                     f"At batch size {size} the exported network's logits are {distances[-1]:.2g} "
                     f"from {source}'s, and {variant.tolerance:g} is allowed. Nothing was written. "
-                    "Look for randomness, or for steps that depend on the batch or on its values."
+                    f"{classifier.network.advice}"
                 )
     return max(distances)

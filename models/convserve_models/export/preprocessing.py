@@ -88,15 +88,22 @@ class PreprocessingOptions:
         return values[::-1] if given and self.bgr else values
 
 
-def as_options(recipe: Preprocessing) -> str:
-    """The options that give this recipe."""
-    if recipe.fit == "digit":
+def as_options(recipe: Preprocessing, bgr: bool = False) -> str:
+    """The options that give exactly this recipe."""
+    if recipe == PRESETS["digit"]:
         return "--preprocess digit"
     size = recipe.height if recipe.height == recipe.width else f"{recipe.height}x{recipe.width}"
-    fit = f"--shorter-side {recipe.shorter_side}" if recipe.fit == "crop" else "--squash"
-    mean, std = (",".join(f"{v:g}" for v in values) for values in (recipe.mean, recipe.std))
-    grey = " --channels 1" if recipe.channels == 1 else ""
+    fit = {
+        "crop": f"--shorter-side {recipe.shorter_side}",
+        "squash": "--squash",
+        "digit": "--preprocess digit",
+    }[recipe.fit]
+    mean, std = (
+        ",".join(repr(float(value)).removesuffix(".0") for value in values[:: -1 if bgr else 1])
+        for values in (recipe.mean, recipe.std)
+    )
+    channels = " --channels 1" * (recipe.channels == 1) + " --bgr" * bgr
     return (
-        f"--size {size} {fit} --interpolation {recipe.interpolation}{grey} --mean {mean} "
+        f"--size {size} {fit} --interpolation {recipe.interpolation}{channels} --mean {mean} "
         f"--std {std}"
     )

@@ -11,13 +11,13 @@ import numpy as np
 
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.errors import ImageError, ModelError
-from convserve_models.export.gate import LEAST_CORRECT
 from convserve_models.imaging import Pixels, prepare
 from convserve_models.inference.heads import Classes, Head
 from convserve_models.inference.session import Outputs
 from convserve_models.progress import Progress
 from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.labelled import read_image_set
+from convserve_proto.statistics import share_interval
 
 MIN_CALIBRATION, MAX_CALIBRATION = 16, 64
 MIN_HELD_OUT, MAX_HELD_OUT = 100, 1000
@@ -38,21 +38,29 @@ class Sample(NamedTuple):
 class Samples:
     calibration: list[Sample]
     held_out: list[Sample]
-    labelled_by_folder: bool
+    labels: Classes | None  # Of the held-out images.
 
-    def labels(self, head: Head, fp32: Outputs, progress: Progress) -> Classes | None:
-        """Of the held-out images. Folders may bear the names of classes by chance."""
-        if self.held_out[0].label is None:
-            return None
-        labels = np.array([sample.label for sample in self.held_out])
-        right = int(head.correct(fp32, labels).sum())
-        if self.labelled_by_folder and right < max(LEAST_CORRECT, len(labels) / 2):
-            progress.say(
-                f"FP32 puts only {right} of {len(labels)} images in the class of their folder. "
-                f"Check the preprocessing and the order of the labels. {_BY_AGREEMENT}"
+    def check_top1(self, head: Head, fp32: Outputs, least: float | None, progress: Progress) -> None:
+        """Stops a network that is wrong already in FP32, as it is with the wrong preprocessing."""
+        if self.labels is None:
+            return
+        right, images = int(head.correct(fp32, self.labels).sum()), len(self.labels)
+        low, high = share_interval(right, images)
+        found = (
+            f"FP32 gets {right} of {images} labelled images right ({right / images:.1%}; 95% "
+            f"interval: {low:.1%} to {high:.1%})"
+        )
+        advice = "Nothing was written. Check the preprocessing, and the order of the labels"
+        if least is not None and right / images < least:
+            raise ModelError(f"{found}, under the --min-top1 of {least:.1%}. {advice}.")
+        commonest = int(np.bincount(self.labels).max())
+        # On images of one class, nothing can beat naming it.
+        if least is None and right <= (commonest if commonest < images else images / 2):
+            raise ModelError(
+                f"{found}, and always naming the commonest class would get {commonest}. {advice}. "
+                "To export it all the same, add --min-top1 0."
             )
-            return None
-        return labels
+        progress.say(f"{found}.")
 
 
 def split_samples(
@@ -88,4 +96,6 @@ def split_samples(
             f"{MIN_CALIBRATION + MIN_HELD_OUT}: {MIN_CALIBRATION} to calibrate it and "
             f"{MIN_HELD_OUT} others to check it. Add images like those that you will serve."
         )
-    return Samples(samples[:calibrating], samples[calibrating:], not images.label_file)
+    held_out = samples[calibrating:]
+    truth = None if held_out[0].label is None else np.array([each.label for each in held_out])
+    return Samples(samples[:calibrating], held_out, truth)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convserve_models.errors import ImageError
 from convserve_models.imaging.budget import SMALL_PIXELS, Reserve
+from convserve_models.imaging.jpeg_end import with_end_marker
 from convserve_models.imaging.visible import MODES, visible
 from convserve_proto import ImageSource, RawImage
 
@@ -22,6 +24,8 @@ MAX_PIXELS = 128_000_000
 MAX_SIDE = 65_535
 _LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: scale it down."
 _MAX_SCANS = 100  # Encoders write about 10. Each takes a few bytes, and a pass over every pixel.
+
+_DEEP_JPEG_FRAME = re.compile(rb"\xff[\xc1-\xc3\xc9-\xcb]\0[\x0b\x11\x14]([\x09-\x10])")
 
 # Listed, since some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -109,8 +113,14 @@ def _jpeg_picture(source: bytes, image: Image.Image, channels: int, reserve: Res
             return pixels, reduction
         # Strict decoding also refuses harmless flaws. Pillow tells them from lost pixels.
         reserve(image.width * image.height)
-        with _explained(source):
-            return _pillow_picture(visible(image, channels), _UPRIGHT).decode(reduction)
+        try:
+            with _explained(source):
+                return _pillow_picture(visible(image, channels), _UPRIGHT).decode(reduction)
+        except ImageError:
+            if not (ended := with_end_marker(source, len(image.getbands()))):
+                raise
+        size = {"min_height": height, "min_width": width}
+        return simplejpeg.decode_jpeg(ended, space, strict=False, **size), reduction
 
     return Picture(image.size, _orientation(image), decode_jpeg)
 
@@ -170,11 +180,22 @@ def _explained(data: bytes) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise ImageError(f"The image is too large. {_LIMITS}") from error
     except UnidentifiedImageError as error:
-        raise ImageError(
-            "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC image, or its header "
-            f"is damaged. It starts with {data[:12]!r}."
-        ) from error
+        raise ImageError(_why_unidentified(data)) from error
     except Exception as error:
         raise ImageError(
             f"The image is damaged or cut short: {str(error).strip()[:200]}."
         ) from error
+
+
+def _why_unidentified(data: bytes) -> str:
+    if data.startswith(b"\xff\xd8") and (frame := _DEEP_JPEG_FRAME.search(data, 0, 2**20)):
+        return f"The JPEG has {ord(frame[1])}-bit samples. Save it with 8 bits, or as a PNG."
+    if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return (
+            "The TIFF is damaged, or has a layout that can't be read, such as floating-point "
+            "samples or 12-bit colour. Save it with 8 or 16 unsigned bits a sample."
+        )
+    return (
+        "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC image, or its header "
+        f"is damaged. It starts with {data[:12]!r}."
+    )

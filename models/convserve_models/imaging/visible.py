@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
+from PIL import TiffImagePlugin as tiff
+from PIL.TiffImagePlugin import TiffImageFile
 
 from convserve_models.errors import ImageError
 
@@ -14,23 +16,41 @@ _GREY_DEPTHS = {"L;2": (3, 85), "L;4": (15, 17)}
 
 def visible(image: Image.Image, channels: int) -> Image.Image:
     """Loaded, with 8 bits a sample, and with anything transparent shown over white."""
-    if image.mode in ("I", "F"):
+    tags = image.tag_v2 if isinstance(image, TiffImageFile) else {}
+    if image.mode in ("I", "F") or set(tags.get(tiff.SAMPLEFORMAT, [1])) != {1}:
         raise ImageError(
             "The image has signed, 32-bit or floating-point samples, whose range is unknown. "
             "Save it with 8 or 16 unsigned bits a sample."
         )
     if isinstance(image, PngImageFile) and "transparency" in image.info and image.tile:
         _scale_transparent_colour(image)
+    bits, white_is_zero = _tiff_samples(image) if isinstance(image, TiffImageFile) else (16, False)
     image.load()
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips instead of scaling.
         deep = np.asarray(image)
         hidden = deep == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(hidden, 255, deep >> 8).astype(np.uint8))
+        grey = (~deep if white_is_zero else deep) >> (bits - 8)
+        image = Image.fromarray(np.where(hidden, 255, grey).astype(np.uint8))
     elif image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode == MODES[channels] else image.convert(MODES[channels])
+
+
+def _tiff_samples(image: TiffImageFile) -> tuple[int, bool]:
+    """Their depth, and whether zero is white. Pillow heeds neither where it is over 8 bits."""
+    tags = image.tag_v2
+    bits = max(tags.get(tiff.BITSPERSAMPLE, [1]))
+    white_is_zero = tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0
+    # Pillow leaves compressed files to libtiff, and reads any plane of the others as plain bytes.
+    planar = tags.get(tiff.PLANAR_CONFIGURATION) == 2 and tags.get(tiff.COMPRESSION, 1) == 1
+    if planar and image.mode != "1" and (bits != 8 or white_is_zero):
+        raise ImageError(
+            f"The TIFF is planar and uncompressed, with {bits} bits a sample, which can't be read. "
+            "Save it with interleaved samples, or as a PNG."
+        )
+    return bits, white_is_zero
 
 
 def _scale_transparent_colour(image: PngImageFile) -> None:

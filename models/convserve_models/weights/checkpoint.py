@@ -12,16 +12,21 @@ import torch
 from torch import Tensor
 
 from convserve_models.errors import ModelError, summary
+from convserve_models.weights import unpickling
 
 # Stored beside the tensors by `convserve train`, so that export need not ask for it.
 _PRESET_KEY = "convserve.preprocess"
 _CURE = "Save it with torch.save(network.state_dict(), FILE) or as .safetensors."
-_USUAL_GLOBALS = [
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
-]
+TORCHSCRIPT_CURE = (
+    "Make an ONNX file of it, with torch.onnx.export(torch.jit.load(FILE), example, 'model.onnx', "
+    "dynamo=False), and export that."
+)
+# By a file that their archive holds.
+_PROGRAMS = {
+    "constants.pkl": f"TorchScript, which holds code as well as weights. {TORCHSCRIPT_CURE}",
+    "archive_format": "a torch.export program. Export it as MODULE:FACTORY, with a factory that "
+    "returns torch.export.load(FILE).module().",
+}
 
 State = dict[str, Tensor]
 
@@ -30,6 +35,7 @@ class Checkpoint(NamedTuple):
     tables: dict[str, State]  # By where they lie in the file: "", or such as "state_dict.".
     preset: str | None = None  # The preprocessing, if the file names it.
     key: str = ""  # Where the user says that the network's tensors lie.
+    from_timm: bool = False  # Saved by timm's training script.
 
 
 def write_checkpoint(path: Path, tensors: State, preset: str) -> None:
@@ -52,6 +58,8 @@ def read_checkpoint(path: Path, key: str = "") -> Checkpoint:
             content = _unpickle(path)
             notes = getattr(content, "_metadata", {})
         tables = dict(_tables(content))
+    except ModelError:
+        raise
     except pickle.UnpicklingError as error:
         cause = "is not a checkpoint, or holds pickled code, which convserve does not run"
         raise ModelError(f"{path} {cause}. {_CURE}") from error
@@ -63,40 +71,25 @@ def read_checkpoint(path: Path, key: str = "") -> Checkpoint:
             f"{path} holds no named tensors. A whole saved network is pickled code, which "
             f"convserve does not run. {_CURE}"
         )
-    return Checkpoint(tables, notes.get(_PRESET_KEY), key)
+    return Checkpoint(tables, notes.get(_PRESET_KEY), key, {"arch", "args"} <= set(content))
 
 
 def _tables(content: object, place: str = "") -> Iterator[tuple[str, State]]:
-    if isinstance(content, Mapping):
-        if state := {str(k): v for k, v in content.items() if isinstance(v, Tensor)}:
+    if isinstance(content, dict):
+        if state := {str(k): v for k, v in dict.items(content) if isinstance(v, Tensor)}:
             yield place, state
-        for name, value in content.items():
+        for name, value in dict.items(content):
             if isinstance(name, str):  # An optimizer numbers its tables.
                 yield from _tables(value, f"{place}{name}.")
 
 
-class _Ignored:
-    """Stands in for NumPy's objects, whose state is a tuple."""
-
-    def __init__(self, *arguments: object) -> None: ...
-    def __setstate__(self, state: object) -> None: ...
-
-
-class _IgnoredTable:
-    """Stands in for all others. torch sets items and attributes alike only on an OrderedDict."""
-
-    def __new__(cls, *arguments: object) -> Any:
-        return OrderedDict()
-
-
 def _unpickle(path: Path) -> Any:
-    """Trainers save their options and scores too. Those get stand-ins, and nothing is imported."""
-    zipped = zipfile.is_zipfile(path)  # torch can't list what its older format refers to.
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else _USUAL_GLOBALS
-    with torch.serialization.safe_globals(
-        [(_Ignored if name.startswith("numpy.") else _IgnoredTable, name) for name in names]
-    ):
-        return torch.load(path, map_location="cpu", weights_only=True)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+        for name in names & _PROGRAMS.keys():  # torch.load would hand TorchScript to its compiler.
+            raise ModelError(f"{path} is {_PROGRAMS[name]}")
+    return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -48,12 +48,12 @@ def fetch_published(model: ZooModel) -> Path:
     return path
 
 
-def load_network(model: ZooModel, checkpoint: Checkpoint, progress: Progress) -> nn.Module:
+def load_network(model: ZooModel, checkpoint: Checkpoint, progress: Progress, channels: int | None = None) -> nn.Module:
     """With as many classes as the checkpoint has, under torchvision's names or timm's."""
 
     def empty(classes: int) -> nn.Module:
         with torch.device("meta"):  # Every value is about to be replaced.
-            return build_network(model, classes)
+            return build_network(model, classes, channels)
 
     translate = from_timm(model.name, empty(1))
     state = find_state(checkpoint, empty(1), model.name, progress, translate)

@@ -1,7 +1,7 @@
 """Finding the images in a folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from convserve_proto.files.errors import DatasetError
@@ -16,11 +16,12 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def find_images(folder: Path) -> list[str]:
+def find_images(folder: Path, pass_over: Callable[[str], object] = lambda path: None) -> list[str]:
     """The images in a folder and its subfolders, sorted by the code points of their paths.
 
-    Hidden entries are left out. Raises DatasetError if there are none, and OSError for a folder
-    that can't be read. The paths are strings, which take a third of the memory of a Path.
+    Hidden entries are left out, and `pass_over` is told of each other file. Raises DatasetError if
+    there are no images, and OSError for a folder that can't be read. The paths are strings, which
+    take a third of the memory of a Path.
     """
     visited = set()
 
@@ -32,7 +33,9 @@ def find_images(folder: Path) -> list[str]:
         for path in sorted(paths):
             if is_image_name(path):
                 yield path
-            elif path.endswith("/") and os.path.realpath(path) not in visited:
+            elif not path.endswith("/"):
+                pass_over(path)
+            elif os.path.realpath(path) not in visited:
                 yield from visit(path)
 
     if not (found := list(visit(f"{folder.as_posix().rstrip('/')}/".removeprefix("./")))):

@@ -85,14 +85,13 @@ def add_calibrated(
         quantizer.write(choice)
         return writer.outputs("int8", samples.calibration[:images])
 
-    labels = samples.labels(head, fp32, progress)
     quantizer = _Quantizer(writer, plan, calibration := calibrate(plan, observe))
     exact, methods = writer.outputs("fp32", samples.calibration), list(calibration.ranges)
     choices = promising_choices(run, head, exact, methods, len(plan.layers), progress)
     for choice in itertools.islice(choices, ATTEMPTS):
         quantizer.write(choice)
         outputs = writer.outputs("int8", progress.track(samples.held_out, "Checking int8"))
-        gate, failure = judge(head, fp32, outputs, labels, min_agreement)
+        gate, failure = judge(head, fp32, outputs, samples.labels, min_agreement)
         title = f"int8 with {choice.method} ranges{_left_float(choice.float_layers, plan)}"
         if failure:
             progress.say(f"{title} fails: {failure}. It has {describe(gate)}.")

@@ -13,7 +13,7 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
     if model.kind == "onnx":
         from convserve_models.export.sources.onnx_file import onnx_classifier
 
-        return onnx_classifier(Path(model.target), options)
+        return onnx_classifier(Path(model.target), options, progress)
     if model.kind == "timm":
         from convserve_models.export.sources.timm_hub import timm_classifier
 

@@ -1,5 +1,6 @@
 """A classifier that is an ONNX file already. Nothing here needs torch."""
 
+import contextlib
 import dataclasses
 import tempfile
 from pathlib import Path
@@ -11,23 +12,34 @@ from onnx import TensorProto, helper, numpy_helper
 
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.errors import ModelError, summary
-from convserve_models.export.classifier import Classifier, SourceOptions, own_source
+from convserve_models.export.classifier import USUAL_ADVICE, Classifier, SourceOptions, own_source
 from convserve_models.export.graph.plain import OPSET
 from convserve_models.export.graph.rewriting import prune, put_in_front, rename
 from convserve_models.export.preprocessing import PreprocessingOptions
 from convserve_models.inference.session import Floats
+from convserve_models.progress import Progress
+from convserve_proto.files.class_names import NAME_KEYS, parse_class_names
+from convserve_proto.files.errors import DatasetError
 
 _IR_VERSION = 10
 _FLOAT, _UINT8 = "tensor(float)", "tensor(uint8)"
 _QUANTIZED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 
 
-def onnx_classifier(path: Path, options: SourceOptions) -> Classifier:
+def onnx_classifier(path: Path, options: SourceOptions, progress: Progress) -> Classifier:
     if options.weights:
         raise ModelError("An ONNX file holds its own weights. Leave out --weights.")
     network = OnnxNetwork(path)
     recipe = network.completed(options.preprocessing).resolve(None, str(path))
-    return options.classifier(network, recipe, own_source("onnx", path))
+    classifier = options.classifier(network, recipe, own_source("onnx", path))
+    metadata = network.metadata if options.labels is None else {}
+    for key in (key for key in NAME_KEYS if key in metadata):
+        with contextlib.suppress(DatasetError):
+            if len(names := parse_class_names(metadata[key], path)) == len(classifier.labels):
+                progress.say(f"Taking the class names from the file's metadata, under {key!r}.")
+                return dataclasses.replace(classifier, labels=names)
+        progress.say(f"The file's metadata has {key!r}, but not a name for each class. Add --labels.")
+    return classifier
 
 
 class OnnxNetwork:
@@ -63,6 +75,13 @@ class OnnxNetwork:
         self._batch, self._channels_last = batch or 1, sides[2] in (1, 3)
         self._channels = sides.pop(2 if self._channels_last else 0)
         self._height, self._width = sides
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self.advice = (
+            f"The file is made for a batch size of {batch}, which could not be freed. Export it "
+            "again with a dynamic batch axis."
+            if batch
+            else USUAL_ADVICE
+        )
 
     def completed(self, options: PreprocessingOptions) -> PreprocessingOptions:
         """With what the file's input settles."""
@@ -72,7 +91,8 @@ class OnnxNetwork:
         )
         if self._input.type == _FLOAT:
             return options
-        if options.mean or options.std:
+        divisor = [std * 255 / options.pixel_max for std in options.std or ()]
+        if any(options.mean or ()) or not np.allclose(divisor, 1):
             raise ModelError(f"{self._path} takes uint8 pixels. Leave out --mean and --std.")
         return dataclasses.replace(options, mean=(0,), std=(1,), pixel_max=255)
 
@@ -101,7 +121,7 @@ class OnnxNetwork:
         graph.input[0].CopyFrom(helper.make_tensor_value_info("input", TensorProto.FLOAT, shape))
 
         model = self._folded(model)
-        _free_the_batch(model.graph, self._batch)
+        _free_the_batch(model, self._batch)
         _forget_shapes(model.graph)
         return onnx.shape_inference.infer_shapes(model)
 
@@ -168,14 +188,26 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
     graph.output[0].type.tensor_type.ClearField("shape")
 
 
-def _free_the_batch(graph: onnx.GraphProto, batch: int) -> None:
-    """Exporters write their example's batch size into each Reshape."""
+def _free_the_batch(model: onnx.ModelProto, batch: int) -> None:
+    """Exporters write their example's sizes into each Reshape, the batch in the first of them."""
+    graph, axis = model.graph, model.graph.input[0].type.tensor_type.shape.dim[0]
+    axis.dim_value = batch
+    _forget_shapes(graph)
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    axis.dim_param = "batch"
+    shapes = {
+        value.name: [side.dim_value for side in value.type.tensor_type.shape.dim]
+        for value in (*inferred.value_info, *inferred.output)
+    }
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Reshape" and node.input[1] in constants:
-            shape = numpy_helper.to_array(constants[node.input[1]]).copy()
-            if len(shape) and shape[0] == batch:
-                shape[0] = 0 if -1 in shape else -1  # 0 copies the input's size.
-                node.ClearField("attribute")  # Its only one, allowzero, would stop that.
-                node.input[1] = f"{node.output[0]}.shape"
-                graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
+            shape = numpy_helper.to_array(constants[node.input[1]]).tolist()
+            if not shape or not (shape[0] == batch or (min(shape) > 0 and shape[0] % batch == 0)):
+                continue
+            if (known := shapes.get(node.output[0])) and all(known):
+                shape = known  # With no -1 left, the first size can be that.
+            shape[0] = 0 if -1 in shape else -1  # 0 copies the input's size.
+            node.ClearField("attribute")  # Its only one, allowzero, would stop that.
+            node.input[1] = f"{node.output[0]}.shape"
+            graph.initializer.append(numpy_helper.from_array(np.array(shape), node.input[1]))

@@ -1,5 +1,6 @@
 """A network that the user's own code builds."""
 
+import dataclasses
 import pkgutil
 import sys
 from pathlib import Path
@@ -32,13 +33,16 @@ def factory_classifier(factory: str, options: SourceOptions, progress: Progress)
         ) from error
     if not isinstance(module, nn.Module):
         raise ModelError(f"{factory} has to return an nn.Module, not a {type(module).__name__}.")
+    from_timm = hasattr(module, "pretrained_cfg")
     if not options.weights:
         progress.say(f"No --weights: the network keeps those that {title} gave it.")
-        return module_classifier(module, recipe, options, title)
+        classifier = module_classifier(module, recipe, options, title)
+        return dataclasses.replace(classifier, from_timm=from_timm)
 
     checkpoint = read_checkpoint(options.weights, options.weights_key)
     load_state(module, find_state(checkpoint, module, title, progress), title)
-    return options.classifier(TorchNetwork(module), recipe, own_source(title, options.weights))
+    classifier = options.classifier(TorchNetwork(module), recipe, own_source(title, options.weights))
+    return dataclasses.replace(classifier, from_timm=from_timm or checkpoint.from_timm)
 
 
 def module_classifier(

@@ -14,6 +14,8 @@ import torch
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.cost.network import write_layers
 from convserve_models.errors import ModelError, summary
+from convserve_models.export.classifier import USUAL_ADVICE
+from convserve_models.weights.checkpoint import TORCHSCRIPT_CURE
 from convserve_models.export.graph.plain import OPSET
 from convserve_models.inference.session import Floats
 
@@ -24,13 +26,19 @@ class TorchNetwork:
 
     module: torch.nn.Module
     reference = "PyTorch"
+    advice = USUAL_ADVICE
 
     def __post_init__(self) -> None:
         parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
         self.module = getattr(self.module, "_orig_mod", self.module)  # From torch.compile.
         if isinstance(self.module, parallel):
             self.module = self.module.module
-        self.module.to("cpu", torch.float32).eval()
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise ModelError(f"PyTorch's exporter does not take TorchScript. {TORCHSCRIPT_CURE}")
+        self.module.to("cpu", torch.float32)
+        with contextlib.suppress(NotImplementedError):  # A torch.export program has only one mode.
+            self.module.eval()
+        self.module.register_forward_hook(lambda module, inputs, answer: _logits_of(answer))
 
     def checksum(self) -> str:
         """Of the weights, where they came in no file."""
@@ -66,13 +74,23 @@ class TorchNetwork:
                     verbose=False,
                 )
         except torch.onnx.OnnxExporterError as error:
-            raise ModelError(
-                f"PyTorch can't export the network: {summary(error)}. Look for steps that depend "
-                "on a tensor's values or on the batch size."
-            ) from error
+            advice = (
+                "ONNX lacks that operator, at least with these arguments. Replace the layer with "
+                "one that does the same, such as MaxPool2d for AdaptiveMaxPool2d."
+                if type(error).__name__ == "ConversionError"
+                else "Look for steps that depend on a tensor's values or on the batch size."
+            )
+            raise ModelError(f"PyTorch can't export the network: {summary(error)}. {advice}") from error
         assert program is not None
         model: onnx.ModelProto = program.model_proto
         return model
+
+
+def _logits_of(answer: object) -> object:
+    """transformers' models, among others, return an object or a dict that holds them."""
+    if isinstance(answer, dict):
+        return answer.get("logits", answer)
+    return getattr(answer, "logits", answer)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A timm architecture, with timm's pretrained weights or the user's."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
 from convserve_models.weights.checkpoint import read_checkpoint
 from convserve_models.weights.loading import count_classes, find_state, load_state
+from convserve_proto.files.class_names import names_in
 
 
 def timm_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
@@ -58,7 +61,8 @@ def timm_classifier(name: str, options: SourceOptions, progress: Progress) -> Cl
     network = TorchNetwork(load_state(create(count_classes(state, create)), state, title))
     hint = f"timm's own weights take {as_options(known)}." if known else ""
     recipe = options.preprocessing.resolve(None, str(options.weights), hint)
-    return options.classifier(network, recipe, own_source(title, options.weights))
+    classifier = options.classifier(network, recipe, own_source(title, options.weights))
+    return dataclasses.replace(classifier, from_timm=True)
 
 
 def _preprocessing(config: dict[str, Any]) -> Preprocessing | None:
@@ -81,7 +85,7 @@ def _preprocessing(config: dict[str, Any]) -> Preprocessing | None:
 
 def _labels(config: dict[str, Any]) -> list[str] | None:
     if names := config.get("label_names"):
-        return list(names)
+        return names_in(names, Path("timm's configuration"))
     if subset := infer_imagenet_subset(config):
         return list(ImageNetInfo(subset).label_descriptions())
     return None

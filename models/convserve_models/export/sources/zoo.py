@@ -20,11 +20,13 @@ def zoo_classifier(name: str, options: SourceOptions, progress: Progress) -> Cla
     path = options.weights or fetch_published(model)
     checksum = sha256_of(path) if options.weights else model.sha256
     checkpoint = read_checkpoint(path, options.weights_key)
-    network = TorchNetwork(load_network(model, checkpoint, progress))
+    channels = None if checksum == model.sha256 else options.preprocessing.channels
+    network = TorchNetwork(load_network(model, checkpoint, progress, channels))
     if checksum != model.sha256:
         known = PRESETS.get(checkpoint.preset or "")
         recipe = options.preprocessing.resolve(known, str(path))
-        return options.classifier(network, recipe, own_source(name, path))
+        classifier = options.classifier(network, recipe, own_source(name, path))
+        return dataclasses.replace(classifier, from_timm=checkpoint.from_timm)
 
     recipe = options.preprocessing.resolve(model.preprocessing, name)
     origin = path.name if isinstance(model.weights, Path) else str(model.weights)

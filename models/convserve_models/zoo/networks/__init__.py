@@ -7,7 +7,13 @@ from torch import nn
 from convserve_models.zoo import ZooModel
 
 
-def build_network(model: ZooModel, classes: int) -> nn.Module:
+def build_network(model: ZooModel, classes: int, channels: int | None = None) -> nn.Module:
+    """`channels` replaces the number that its first layer takes."""
     module, _, name = model.network.partition(":")
     network: nn.Module = getattr(importlib.import_module(f"{__name__}.{module}"), name)(classes)
+    first = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    if channels and channels != first.in_channels:
+        first.in_channels = channels
+        first.weight = nn.Parameter(first.weight.new_empty(len(first.weight), channels, *first.kernel_size))
+        first.reset_parameters()
     return network

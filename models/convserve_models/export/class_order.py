@@ -1,0 +1,69 @@
+"""The order of an ImageFolder's classes, on which timm and torchvision disagree."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from convserve_models.errors import ImageError, ModelError
+from convserve_models.export.classifier import Classifier
+from convserve_models.imaging import normalised, prepare
+from convserve_models.progress import Progress
+from convserve_proto.files.errors import DatasetError
+from convserve_proto.files.images import find_images
+
+_PICTURES = 60
+
+
+def with_trained_order(classifier: Classifier, folder: Path, progress: Progress) -> Classifier:
+    """Takes a classifier whose labels are `folder`'s subfolders, in torchvision's order."""
+    usual, timms = classifier.labels, sorted(classifier.labels, key=_timm_key)
+    if not (moved := [name for name, other in zip(usual, timms, strict=True) if name != other]):
+        return classifier
+    answers = list(_answers(classifier, folder, moved))
+    for_usual, for_timms = (sum(order[n] == name for name, n in answers) for order in (usual, timms))
+    most, least = max(for_usual, for_timms), min(for_usual, for_timms)
+    if 2 * most > len(answers) and most > 2 * least:
+        owner, order = ("timm", timms) if for_timms > for_usual else ("torchvision", usual)
+        progress.say(
+            f"timm and torchvision number the folders of {folder} differently. Taking {owner}'s "
+            f"order, in which the network gets {most} of {len(answers)} pictures right, against "
+            f"{least} in the other."
+        )
+        return dataclasses.replace(classifier, labels=order)
+
+    first = usual.index(moved[0])
+    orders = (
+        f"From class {first} on, timm has {', '.join(timms[first : first + 6])}, and torchvision "
+        f"has {', '.join(usual[first : first + 6])}."
+    )
+    problem = (
+        f"timm and torchvision number the folders of {folder} differently, and its pictures don't "
+        f"show which order the network learned. {orders}"
+    )
+    if classifier.from_timm:
+        raise ModelError(
+            f"{problem} Check the preprocessing, or give --labels a file with one name on each "
+            "line, in class order."
+        )
+    progress.say(f"{problem} Taking torchvision's. For another, give --labels a file of names.")
+    return classifier
+
+
+def _timm_key(name: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
+
+
+def _answers(classifier: Classifier, folder: Path, names: list[str]) -> Iterator[tuple[str, int]]:
+    """A few pictures' folders, each with the class that the network gives."""
+    recipe, names = classifier.preprocessing, names[:: -(-len(names) // _PICTURES)]
+    for name in names:
+        try:
+            for file in find_images(folder / name)[: _PICTURES // len(names)]:
+                image = normalised(prepare(Path(file).read_bytes(), recipe)[np.newaxis], recipe)
+                image = image[:, ::-1].copy() if classifier.bgr else image
+                yield name, int(classifier.network.run(image).argmax())
+        except (DatasetError, ImageError, OSError):
+            continue  # The other folders may settle it.
