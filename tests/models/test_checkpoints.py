@@ -174,7 +174,9 @@ def test_saved_programs_are_named_with_a_way_on(tmp_path):
 def test_a_zoo_architecture_takes_grey_pictures(tmp_path):
     import torchvision
 
-    (theirs := torchvision.models.resnet18(num_classes=3)).conv1 = torch.nn.Conv2d(1, 64, 7, 2, 3, bias=False)
+    (theirs := torchvision.models.resnet18(num_classes=3)).conv1 = torch.nn.Conv2d(
+        1, 64, 7, 2, 3, bias=False
+    )
     torch.save(theirs.eval().state_dict(), file := tmp_path / "grey.pt")
     ours = load_network(ZOO["resnet18"], read_checkpoint(file), Recorded(), channels=1)
     image = torch.rand(1, 1, 32, 32)

@@ -29,8 +29,10 @@ def tiff(samples, **options):
 
 @pytest.mark.parametrize(
     ("depth", "photometric", "planar", "order", "compression"),
-    itertools.product(
-        ["u1", "u2"], ["rgb", "minisblack", "miniswhite"], [False, True], "<>", [None, "zlib"]
+    list(
+        itertools.product(
+            ["u1", "u2"], ["rgb", "minisblack", "miniswhite"], [False, True], "<>", [None, "zlib"]
+        )
     ),
 )
 def test_no_tiff_layout_is_misread(depth, photometric, planar, order, compression):
@@ -41,8 +43,8 @@ def test_no_tiff_layout_is_misread(depth, photometric, planar, order, compressio
     if planar := planar and photometric == "rgb":
         stored, options["planarconfig"] = stored.transpose(2, 0, 1), "separate"
     data = tiff(stored, **options)
-    if depth == "u2" and ((planar and not compression) or (photometric, order) == ("miniswhite", ">")):
-        with pytest.raises(ImageError, match=r"The TIFF is .*(planar|layout)"):
+    if depth == "u2" and planar and not compression:
+        with pytest.raises(ImageError, match="The TIFF is planar"):
             pixels(data)
     else:
         assert np.abs(pixels(data) - np.atleast_3d(shown)).max() <= 1
@@ -60,7 +62,7 @@ def test_a_packed_12_bit_tiff():
 def test_samples_with_no_known_range_are_refused_by_name():
     for samples in (np.float32(RGB), np.float32(GREY), np.int8(GREY)):
         with pytest.raises(ImageError, match="floating-point"):
-            pixels(tiff(samples))
+            pixels(tiff(samples, photometric="rgb" if samples.ndim == 3 else "minisblack"))
     twelve_bits = encode(RGB, "JPEG").replace(b"\xff\xc0\0\x11\x08", b"\xff\xc1\0\x11\x0c")
     with pytest.raises(ImageError, match="12-bit samples"):
         pixels(twelve_bits)
@@ -74,7 +76,9 @@ JPEGS = [
 ]
 
 
-@given(st.sampled_from(JPEGS), st.sampled_from([b"", bytes(500), b"\0\0\0\x18ftypmp42"]), st.binary())
+@given(
+    st.sampled_from(JPEGS), st.sampled_from([b"", bytes(500), b"\0\0\0\x18ftypmp42"]), st.binary()
+)
 def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(whole, trailer, more):
     assert np.array_equal(pixels(whole[:-2] + trailer + more * bool(trailer)), pixels(whole))
 

@@ -121,7 +121,5 @@ def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:
         files += find_images(path, pass_over) if path.is_dir() else [str(path)]
     if others:
         kinds = ", ".join(suffix for suffix, _ in others.most_common(5))
-        progress.say(
-            f"Passed over {others.total():,} of the files, whose suffix is not an image's ({kinds})."
-        )
+        progress.say(f"Passed over {others.total():,} of the files, for their suffix ({kinds}).")
     return files

@@ -23,7 +23,9 @@ def with_trained_order(classifier: Classifier, folder: Path, progress: Progress)
     if not (moved := [name for name, other in zip(usual, timms, strict=True) if name != other]):
         return classifier
     answers = list(_answers(classifier, folder, moved))
-    for_usual, for_timms = (sum(order[n] == name for name, n in answers) for order in (usual, timms))
+    for_usual, for_timms = (
+        sum(order[n] == name for name, n in answers) for order in (usual, timms)
+    )
     most, least = max(for_usual, for_timms), min(for_usual, for_timms)
     if 2 * most > len(answers) and most > 2 * least:
         owner, order = ("timm", timms) if for_timms > for_usual else ("torchvision", usual)

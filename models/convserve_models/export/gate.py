@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from convserve_models.bundle.manifest import GateResult
-from convserve_models.errors import ModelError
 from convserve_models.inference.heads import Classes, Head
 from convserve_models.inference.session import Outputs
 

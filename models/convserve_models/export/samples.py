@@ -40,7 +40,9 @@ class Samples:
     held_out: list[Sample]
     labels: Classes | None  # Of the held-out images.
 
-    def check_top1(self, head: Head, fp32: Outputs, least: float | None, progress: Progress) -> None:
+    def check_top1(
+        self, head: Head, fp32: Outputs, least: float | None, progress: Progress
+    ) -> None:
         """Stops a network that is wrong already in FP32, as it is with the wrong preprocessing."""
         if self.labels is None:
             return

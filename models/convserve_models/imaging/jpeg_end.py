@@ -8,6 +8,11 @@ _MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")  # Those left out occur insid
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
 
 
+def ends_in_padding(data: bytes) -> bool:
+    """Whether zeros take the place of the end marker, as in an unfinished download."""
+    return data.rfind(_END) < data.rfind(_SCAN) and data.endswith(b"\0")
+
+
 def with_end_marker(data: bytes, components: int) -> bytes | None:
     """The JPEG, ended after its last scan. None if any of its pixels are lost."""
     place, missing = 2, 64 * components  # The coefficients that no scan has completed.
@@ -21,7 +26,6 @@ def with_end_marker(data: bytes, components: int) -> bytes | None:
             missing -= 0 if bits & 0x0F else header[0] * (last - first + 1)
 
     following = _MARKER.search(data, place)
-    # An unfinished download may be padded with zeros, which would pass for pixels.
     ended = data[: following.start() if following else None].rstrip(b"\0")
     ended += b"\0" * ended.endswith(b"\xff") + _END
     try:

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convserve_models.errors import ImageError
 from convserve_models.imaging.budget import SMALL_PIXELS, Reserve
-from convserve_models.imaging.jpeg_end import with_end_marker
+from convserve_models.imaging.jpeg_end import ends_in_padding, with_end_marker
 from convserve_models.imaging.visible import MODES, visible
 from convserve_proto import ImageSource, RawImage
 
@@ -114,6 +114,8 @@ def _jpeg_picture(source: bytes, image: Image.Image, channels: int, reserve: Res
         # Strict decoding also refuses harmless flaws. Pillow tells them from lost pixels.
         reserve(image.width * image.height)
         try:
+            if ends_in_padding(source):  # Pillow would take it for pixels.
+                raise ImageError("The image is damaged or cut short: the JPEG ends too soon.")
             with _explained(source):
                 return _pillow_picture(visible(image, channels), _UPRIGHT).decode(reduction)
         except ImageError:

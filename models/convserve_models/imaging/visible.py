@@ -2,8 +2,8 @@
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngImageFile
 from PIL import TiffImagePlugin as tiff
+from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from convserve_models.errors import ImageError

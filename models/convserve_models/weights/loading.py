@@ -17,7 +17,9 @@ Translate = Callable[[str, Tensor], tuple[str, Tensor]]  # From the file's layou
 # What DataParallel, AveragedModel and torch.compile add to names.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # Tensors that trainers keep beside the network's, and that play no part in its answers.
-_TRAINING_ONLY = re.compile(r"loss|criterion|metric|n_averaged|epoch|step|best|total_ops|total_params|flops", re.IGNORECASE)
+_TRAINING_ONLY = re.compile(
+    r"loss|criterion|metric|n_averaged|epoch|step|best|total_ops|total_params|flops", re.IGNORECASE
+)
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa)|averag", re.IGNORECASE)
 
 

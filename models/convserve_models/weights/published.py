@@ -48,7 +48,9 @@ def fetch_published(model: ZooModel) -> Path:
     return path
 
 
-def load_network(model: ZooModel, checkpoint: Checkpoint, progress: Progress, channels: int | None = None) -> nn.Module:
+def load_network(
+    model: ZooModel, checkpoint: Checkpoint, progress: Progress, channels: int | None = None
+) -> nn.Module:
     """With as many classes as the checkpoint has, under torchvision's names or timm's."""
 
     def empty(classes: int) -> nn.Module:

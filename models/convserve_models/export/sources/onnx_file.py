@@ -38,7 +38,9 @@ def onnx_classifier(path: Path, options: SourceOptions, progress: Progress) -> C
             if len(names := parse_class_names(metadata[key], path)) == len(classifier.labels):
                 progress.say(f"Taking the class names from the file's metadata, under {key!r}.")
                 return dataclasses.replace(classifier, labels=names)
-        progress.say(f"The file's metadata has {key!r}, but not a name for each class. Add --labels.")
+        progress.say(
+            f"The file's metadata has {key!r}, but not a name for each class. Add --labels."
+        )
     return classifier
 
 

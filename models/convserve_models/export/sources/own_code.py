@@ -41,7 +41,9 @@ def factory_classifier(factory: str, options: SourceOptions, progress: Progress)
 
     checkpoint = read_checkpoint(options.weights, options.weights_key)
     load_state(module, find_state(checkpoint, module, title, progress), title)
-    classifier = options.classifier(TorchNetwork(module), recipe, own_source(title, options.weights))
+    classifier = options.classifier(
+        TorchNetwork(module), recipe, own_source(title, options.weights)
+    )
     return dataclasses.replace(classifier, from_timm=from_timm or checkpoint.from_timm)
 
 

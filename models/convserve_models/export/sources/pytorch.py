@@ -15,9 +15,9 @@ from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.cost.network import write_layers
 from convserve_models.errors import ModelError, summary
 from convserve_models.export.classifier import USUAL_ADVICE
-from convserve_models.weights.checkpoint import TORCHSCRIPT_CURE
 from convserve_models.export.graph.plain import OPSET
 from convserve_models.inference.session import Floats
+from convserve_models.weights.checkpoint import TORCHSCRIPT_CURE
 
 
 @dataclass
@@ -80,7 +80,9 @@ class TorchNetwork:
                 if type(error).__name__ == "ConversionError"
                 else "Look for steps that depend on a tensor's values or on the batch size."
             )
-            raise ModelError(f"PyTorch can't export the network: {summary(error)}. {advice}") from error
+            raise ModelError(
+                f"PyTorch can't export the network: {summary(error)}. {advice}"
+            ) from error
         assert program is not None
         model: onnx.ModelProto = program.model_proto
         return model

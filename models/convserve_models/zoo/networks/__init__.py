@@ -14,6 +14,8 @@ def build_network(model: ZooModel, classes: int, channels: int | None = None) ->
     first = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
     if channels and channels != first.in_channels:
         first.in_channels = channels
-        first.weight = nn.Parameter(first.weight.new_empty(len(first.weight), channels, *first.kernel_size))
+        first.weight = nn.Parameter(
+            first.weight.new_empty(len(first.weight), channels, *first.kernel_size)
+        )
         first.reset_parameters()
     return network
