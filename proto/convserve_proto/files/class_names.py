@@ -34,10 +34,12 @@ def parse_class_names(text: str, path: Path) -> list[str]:
         return names_in(_yaml(text, path), path)
     if suffix in (".json", ".py") or re.match(r"""\s*(\w+\s*=\s*)?(\{|[\[(]\s*["'])""", text):
         return names_in(_literal(text, path), path)
+    if suffix in (".csv", ".tsv") and (names := _from_table(text, path)):
+        return names_in(names, path)
     lines = lines_of(text, path)
     if all(line.startswith("- ") for line in lines) or re.search(as_yaml, text, re.MULTILINE):
         return names_in(_yaml(text, path), path)
-    return (suffix in (".csv", ".tsv") and _from_table(text, path)) or _from_lines(lines, path)
+    return _from_lines(lines, path)
 
 
 def _yaml(text: str, path: Path) -> object:
@@ -71,6 +73,8 @@ def names_in(content: object, path: Path) -> list[str]:
         content = _from_map(content, path)
     if not isinstance(content, list | tuple) or not all(isinstance(n, str | int) for n in content):
         raise DatasetError(f"{path} holds no class names. {_FORMS}")
+    if "" in content:
+        raise DatasetError(f"{path} has an empty name for class {content.index('')}. Fill it in.")
     return [str(name) for name in content]
 
 
@@ -99,29 +103,44 @@ def _from_table(text: str, path: Path) -> list[str] | None:
     for delimiter in "\t;,":
         try:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            rows = [[cell.strip() for cell in row] for row in reader if any(row)]
+            rows = [[cell.strip() for cell in row] for row in reader]
         except csv.Error as error:
             raise DatasetError(f"{path} is not valid CSV ({error}). {_FORMS}") from error
+        # Titles may stand above the header.
+        rows = rows[
+            next((n for n, row in enumerate(rows[:10]) if row[1:] and _is_header(row)), 0) :
+        ]
+        rows = [row for row in rows if any(row)]
         if len({len(row) for row in rows}) == 1 and (len(rows[0]) > 1 or delimiter == ","):
             break
     else:
         return None
     if len(rows) == 1:
         return rows[0]
-    titles = [re.sub("[^a-z]", "", cell.lower()) for cell in rows[0]]
-    has_header = not any(map(str.isdecimal, rows[0])) and (
-        not set(titles).isdisjoint(_NAME_HEADERS) or any(map(str.isdecimal, rows[1]))
+    titles = _titles(rows[0])
+    has_header = _is_header(rows[0]) or (
+        not any(map(str.isdecimal, rows[0])) and any(map(str.isdecimal, rows[1]))
     )
     columns = list(zip(*rows[has_header:], strict=True))
     numbers = next((column for column in columns if _counts_rows(column)), None)
     others = [n for n, column in enumerate(columns) if column is not numbers] or [0]
     named = [n for title in _NAME_HEADERS for n in others if has_header and titles[n] == title]
     if not (named or numbers):
-        return list(columns[0]) if len(columns) == 1 and not has_header else None
+        return None
+    if not numbers:
+        lines_of(text, path)  # It refuses a blank row, which could shift the names.
     if not named and len(others) > 1:
         raise DatasetError(f"{path} has several columns. Add a header that calls one `name`.")
     names = columns[(named or others)[0]]
     return _by_number(numbers, names) if numbers and numbers is not names else list(names)
+
+
+def _titles(row: list[str]) -> list[str]:
+    return [re.sub("[^a-z]", "", cell.lower()) for cell in row]
+
+
+def _is_header(row: list[str]) -> bool:
+    return not any(map(str.isdecimal, row)) and not set(_titles(row)).isdisjoint(_NAME_HEADERS)
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
