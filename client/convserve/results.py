@@ -42,3 +42,4 @@ class ModelInfo:
     classes: int
     input_shape: tuple[int, int, int]  # Height, width, channels.
     draft: bool = False  # Whether a draft network answers some of the pictures.
+    head: str = "softmax"  # Or "sigmoid", where each class has a probability of its own.

@@ -15,6 +15,7 @@ EXTRAS = {
     "cpu": ("onnxruntime", "simplejpeg", "pillow_heif", "msgspec", "grpc_health", "aiohttp"),
     "export": _EXPORT,
     "onnx": ("onnx", "yaml"),
+    "torchvision": (*_EXPORT, "torchvision"),
     "timm": (*_EXPORT, "timm"),
 }
 
@@ -45,7 +46,7 @@ def check_device(device: str) -> str:
 class ModelSpec(NamedTuple):
     """The MODEL of `convserve export`."""
 
-    kind: Literal["zoo", "timm", "factory", "onnx"]
+    kind: Literal["zoo", "timm", "torchvision", "factory", "onnx"]
     target: str  # What its source needs to find it.
     name: str  # The bundle's, unless the user gives one.
     extra: str  # What has to be installed to read it.
@@ -55,6 +56,8 @@ def parse_model(text: str) -> ModelSpec:
     name = re.split("[:/]", text)[-1]
     if text.lower().endswith(".onnx"):
         return ModelSpec("onnx", text, Path(text).stem, "onnx")
+    if text.startswith("torchvision:"):
+        return ModelSpec("torchvision", name, name, "torchvision")
     if text.startswith("timm:"):
         return ModelSpec("timm", text.removeprefix("timm:"), name, "timm")
     return ModelSpec("factory" if ":" in text else "zoo", text, name, "export")

@@ -6,6 +6,7 @@ SERVICE_NAME = "convserve.v1.Classifier"
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_IMAGES_PER_MESSAGE = 1024
 DEFAULT_TOP_K = 5
+TAG_THRESHOLD = 0.5  # The probability from which a sigmoid head's class counts as present.
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 50051
 DEFAULT_HTTP_PORT = 8080

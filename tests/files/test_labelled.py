@@ -65,7 +65,7 @@ def test_a_csv_as_people_save_it(tmp_path, text):
         ("a b.jpg,cat\nday/1.png,cat", "no line for 1 of the images"),
         ("a b.jpg,cat\na b.jpg,dog", "Line 2 .* earlier line"),
         ("path,label\ngone.png,cat", "Line 2 .* no such file"),
-        ("path,label\na b.jpg,", "Line 2 .* needs both"),
+        ("path,label\n,cat", "Line 2 .* needs both"),
         ("path,label\na b.jpg,café, noir", "Line 2 .* quotes"),
         ("a b.jpg,cat,0.9", "columns .* not clear"),
         ("path,label", "lists no images"),

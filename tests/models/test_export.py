@@ -112,7 +112,7 @@ def test_an_int8_variant_that_fails_is_not_written(images, tmp_path):
         (lambda b: (b / "model.weights").unlink(), "model.weights is missing"),
         (lambda b: (b / "model.weights").write_bytes(b"half"), "checksum"),
         (lambda b: (b / "manifest.json").write_text("{"), "not valid"),
-        (lambda b: edit_manifest(b, lambda m: m.update(format_version=2)), "Upgrade convserve"),
+        (lambda b: edit_manifest(b, lambda m: m.update(format_version=3)), "Upgrade convserve"),
         (lambda b: edit_manifest(b, lambda m: m["labels"].pop()), "9 labels for 10"),
         (lambda b: edit_manifest(b, lambda m: m["sha256"].clear()), "no checksum"),
         (lambda b: edit_manifest(b, lambda m: m.update(known_pixels="../x")), "not valid"),

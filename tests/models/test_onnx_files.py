@@ -114,7 +114,6 @@ def test_both_graphs_give_the_logits_for_any_batch(tmp_path, style, bgr):
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        (f"(float[N,3,8,8] x) => (float[N,5] s) {{ {LOGITS} s = Sigmoid(y) }}", "sigmoid"),
         (
             f"""(float[N,3,8,8] x) => (float[N,5] s) {{ {LOGITS}
             e = Exp(y) t = ReduceSum<axes=[1]>(e) s = Div(e, t) }}""",

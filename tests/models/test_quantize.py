@@ -214,7 +214,7 @@ def test_no_image_is_on_both_sides_of_the_split_and_labels_follow_their_files(tm
     write_images(tmp_path, 130, copies=2)
     (tmp_path / "broken.png").write_bytes(b"no image")
     (tmp_path / "labels.txt").write_text("even\n1\n" * 130 + "0\n")
-    samples = split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], Progress())
+    samples = split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], SOFTMAX, Progress())
     assert (len(samples.calibration), len(samples.held_out)) == (30, 100)
     greys = {int(s.pixels()[0, 0, 0]): s.label for s in samples.calibration + samples.held_out}
     assert greys == {n: n % 2 for n in range(130)}
@@ -230,7 +230,7 @@ def test_unusable_folders(tmp_path, labels, message):
     if labels:
         (tmp_path / "labels.txt").write_text(labels)
     with pytest.raises((DatasetError, ModelError), match=message):
-        split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], Progress())
+        split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], SOFTMAX, Progress())
 
 
 @pytest.mark.parametrize(("classes", "labelled"), [(["odd", "even"], True), (["a", "even"], False)])
@@ -238,7 +238,7 @@ def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, la
     for n in range(130):
         (folder := tmp_path / ("odd" if n % 2 else "even") / "more").mkdir(0o777, True, True)
         (folder / f"{n}.png").write_bytes(encode(np.full((4, 4), n, np.uint8)))
-    samples = split_samples(tmp_path, SHADE_RECIPE, classes, progress := Recorded())
+    samples = split_samples(tmp_path, SHADE_RECIPE, classes, SOFTMAX, progress := Recorded())
     truth = np.array([1 - sample.pixels()[0, 0, 0] % 2 for sample in samples.held_out])
     assert np.array_equal(samples.labels, truth if labelled else None)
     assert ("judged by its agreement" in progress.text) != labelled

@@ -104,7 +104,7 @@ class Branching(nn.Module):
     [
         (nn.Identity(), ["a", "b"], "2 labels.*64 classes"),
         (nn.LSTM(64, 2), None, "returns a tuple"),
-        (nn.Linear(64, 1), None, "two or more classes"),
+        (nn.Unflatten(1, (8, 8)), None, "one score for each class"),
         (Branching(), None, "PyTorch can't export"),
     ],
 )
@@ -185,3 +185,15 @@ def test_advice_fits_its_cause(tmp_path):
     for network, advice in ((pooled, "Replace the layer"), (scripted, "Make an ONNX file")):
         with pytest.raises(ModelError, match=advice):
             export_module(network, tmp_path / "out", name="any", preprocess=SHADE_RECIPE)
+
+
+def test_a_torchvision_architecture_takes_its_classes_from_the_weights(tmp_path):
+    import torchvision
+
+    theirs, image = torchvision.models.squeezenet1_1(num_classes=5).eval(), torch.rand(1, 3, 64, 64)
+    torch.save({"model": theirs.state_dict()}, file := tmp_path / "weights.pt")
+    classifier = loaded("torchvision:squeezenet1_1", "--preprocess imagenet", weights=file)
+    assert len(classifier.labels) == 5
+    np.testing.assert_allclose(classifier.network.run(image.numpy()), theirs(image).detach(), 1e-5)
+    with pytest.raises(ModelError, match="no classifier 'fcn_resnet50'"):
+        loaded("torchvision:fcn_resnet50", "--preprocess imagenet", weights=file)

@@ -58,6 +58,7 @@ def models_of(reply: pb.ListModelsResponse) -> list[ModelInfo]:
             m.classes,
             (m.input_height, m.input_width, m.input_channels),
             m.draft,
+            m.head or "softmax",
         )
         for m in reply.models
     ]

@@ -5,11 +5,13 @@ import os
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from convserve import Result
+from convserve import ModelInfo, Result
+from convserve.classes import ALL_CLASSES
 from convserve.cli import options
 from convserve.cli.classify_csv import CsvReport
 from convserve.cli.classify_display import JsonReport, TableReport
@@ -65,7 +67,7 @@ def classify(
         raise click.UsageError(f"--csv takes a --top-k of up to {_MAX_CSV_TOP_K:,}. Use --json.")
     progress, failed, drafted, ran = TerminalProgress(), 0, 0, ""
     with contextlib.ExitStack() as stack:
-        reports: list[CsvReport | JsonReport | TableReport] = []
+        reports: list[JsonReport | TableReport] = []
         if as_json:
             reports.append(stack.enter_context(contextlib.closing(JsonReport())))
         table = csv and stack.enter_context(
@@ -73,25 +75,30 @@ def classify(
         )
         files = _files(paths, progress)
         if table:
-            reports.append(table)
             if table.rows_before or len(paths) > 1:  # One folder gives each file once.
                 files = table.missing(files)
             if table.rows_before:
                 progress.say(f"{csv} has {table.rows_before:,} files, and {len(files):,} are left.")
-        reports = reports or [TableReport(files)]
+        elif not as_json:
+            reports.append(TableReport(files))
 
         classifier, started = stack.enter_context(place.open()), time.perf_counter()
+        tagging = bool(table) and _is_tagger(classifier.list_models(timeout=timeout), place)
         outcomes = classifier.classify_many(
             files,
             place.model,
             version=place.version,
-            top_k=top_k,
+            top_k=ALL_CLASSES if tagging else top_k,
             timeout=timeout,
             return_exceptions=True,
         )
         stack.enter_context(contextlib.closing(outcomes))
         for file, outcome in zip(progress.track(files, "Classifying"), outcomes, strict=True):
             with uninterrupted():
+                if table:
+                    table.add(file, outcome, tagging)
+                if tagging and isinstance(outcome, Result):
+                    outcome = replace(outcome, predictions=outcome.predictions[:top_k])
                 for report in reports:
                     report.add(file, outcome)
             if isinstance(outcome, Result):
@@ -108,6 +115,13 @@ def classify(
         raise click.ClickException(f"{failed} could not be classified. {csv} has the reasons.")
     if failed:
         raise click.ClickException(f"{failed} could not be classified.")
+
+
+def _is_tagger(models: Sequence[ModelInfo], place: Place) -> bool:
+    chosen = [
+        m for m in models if place.model in (None, m.name) and place.version in (None, m.version)
+    ]
+    return bool(chosen) and chosen[-1].head == "sigmoid"
 
 
 def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:

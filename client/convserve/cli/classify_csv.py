@@ -14,9 +14,10 @@ from typing import BinaryIO, Literal, TextIO
 import click
 
 from convserve import ConvserveError, Result
+from convserve_proto import TAG_THRESHOLD
 from convserve_proto.files.cells import from_cell, to_cell
 
-_COLUMNS = ["file", "label", "probability", "error", "index", "draft"]
+_COLUMNS = ["file", "label", "probability", "error", "index", "tags", "draft"]
 _COLUMNS += "model", "version", "precision"
 _ERROR = _COLUMNS.index("error")
 _RAN = slice(_COLUMNS.index("model"), len(_COLUMNS))
@@ -31,6 +32,7 @@ class CsvReport:
         self._path, self._header = path, _COLUMNS.copy()
         for rank in range(2, top_k + 1):
             self._header += f"label_{rank}", f"probability_{rank}"
+        self._top_k = top_k
         self._file: TextIO | None = None
         self._write: Callable[[list[object]], object] | None = None
         self._done: set[str] = set()
@@ -59,11 +61,12 @@ class CsvReport:
                 left.append(file)
         return left
 
-    def add(self, file: str, outcome: Result | ConvserveError) -> None:
+    def add(self, file: str, outcome: Result | ConvserveError, tagging: bool = False) -> None:
+        """For `tagging`, the result has every class."""
         cells: list[object] = (
             [file, "", "", str(outcome)]
             if isinstance(outcome, ConvserveError)
-            else self._answer(file, outcome)
+            else self._answer(file, outcome, tagging)
         )
         self._write = self._write or self._start()
         row = [to_cell(cell) if isinstance(cell, str) else cell for cell in cells]
@@ -73,7 +76,7 @@ class CsvReport:
         if self._file:
             self._file.close()
 
-    def _answer(self, file: str, result: Result) -> list[object]:
+    def _answer(self, file: str, result: Result, tagging: bool) -> list[object]:
         ran = result.model, result.version, result.precision
         if (before := self._ran_before) and before != [str(fact) for fact in ran]:
             earlier, now = ("{} version {} in {}".format(*facts) for facts in (before, ran))
@@ -82,9 +85,13 @@ class CsvReport:
                 f"the same model. {_START_AGAIN}"
             )
         self._ran_before = []
-        best, *others = ((p.label, round(p.probability, 6)) for p in result.predictions)
+        best, *others = (
+            (p.label, round(p.probability, 6)) for p in result.predictions[: self._top_k]
+        )
+        present = (p.label for p in result.predictions if p.probability >= TAG_THRESHOLD)
+        tags = "|".join(present) if tagging else ""
         index = result.predictions[0].index
-        return [file, *best, "", index, int(result.draft), *ran, *itertools.chain(*others)]
+        return [file, *best, "", index, tags, int(result.draft), *ran, *itertools.chain(*others)]
 
     def _start(self) -> Callable[[list[object]], object]:
         file = self._file or self._open("x")

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -19,6 +20,8 @@ from convserve_proto.files.errors import DatasetError
 
 if TYPE_CHECKING:
     from convserve.evaluate.html import Thumbnail
+
+T = TypeVar("T")
 
 _THUMBNAIL_SIDE = 240
 
@@ -55,7 +58,7 @@ def evaluate(
     also be such a CSV file itself. The exit code is 1 if a picture can't be read.
     """
     from convserve.cli.evaluate_display import print_evaluation
-    from convserve.evaluate import figures
+    from convserve.evaluate import figures, tags
     from convserve.evaluate.html import html_report
     from convserve.evaluate.subject import Subject
     from convserve_proto.files.labelled import read_image_set
@@ -66,20 +69,29 @@ def evaluate(
     with contextlib.ExitStack() as stack:
         classifier = stack.enter_context(place.open())
         subject, other = Subject(classifier, place.model, place.version, timeout), None
-        try:
-            truth = images.classes(subject.names)
-        except DatasetError as error:
-            if images.label_file or not against or min_top1 is not None:
-                raise
-            truth = None
-            if any(images.labels):
-                progress.say(f"{error} As it is, only agreement is measured.")
+
+        def truth(read: Callable[[list[str]], T]) -> T | None:
+            try:
+                return read(subject.names)
+            except DatasetError as error:
+                if images.label_file or not against or min_top1 is not None:
+                    raise
+                if any(images.labels):
+                    progress.say(f"{error} As it is, only agreement is measured.")
+                return None
+
         if against:
             there = _place_of(
                 against, dataclasses.replace(place, model=subject.ran.name), classifier
             )
             other = Subject(stack.enter_context(there.open()), there.model, there.version, timeout)
-        evaluation = figures.evaluate(images, truth, subject, other, progress.track)
+            if other.ran.head != subject.ran.head:
+                raise click.ClickException("The two models' heads differ. Check export's --head.")
+        evaluation = (
+            tags.evaluate(images, truth(images.tags), subject, other, progress.track)
+            if subject.ran.head == "sigmoid"
+            else figures.evaluate(images, truth(images.classes), subject, other, progress.track)
+        )
 
     if as_json:
         print(json.dumps(dataclasses.asdict(evaluation)))

@@ -12,6 +12,8 @@ from convserve.evaluate.report import Evaluation
 
 def print_evaluation(evaluation: Evaluation) -> None:
     _print_lines(text.subject(evaluation), text.headlines(evaluation))
+    for table in text.tag_tables(evaluation):
+        _print_table(table, most=20)
     _print_table(text.class_table(evaluation), most=20)
     _print_table(text.confusion_table(evaluation), most=10)
     _print_table(text.threshold_table(evaluation), most=20)

@@ -1,7 +1,7 @@
 """`convserve export`"""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -68,6 +68,12 @@ def numbers(text: str) -> tuple[float, ...]:
 )
 @click.option("--bgr", is_flag=True, help="The network takes blue first, as from OpenCV.")
 @click.option(
+    "--head",
+    type=click.Choice(["softmax", "sigmoid"]),
+    help="softmax gives one class for each picture, and sigmoid any number of tags. By default "
+    "softmax, unless the network ends in a sigmoid or gives one score.",
+)
+@click.option(
     "--calibrate",
     type=click.Path(exists=True, path_type=Path),
     metavar="IMAGE_DIR",
@@ -110,6 +116,7 @@ def export(
     labels: Path | None,
     calibrate: Path | None,
     draft: str | None,
+    head: Literal["softmax", "sigmoid"] | None,
     min_agreement: float | None,
     min_speedup: float | None,
     min_top1: float | None,
@@ -123,6 +130,7 @@ def export(
       a zoo name       lenet5, alexnet, vgg16, resnet18, resnet50,
                        mobilenet_v2 or efficientnet_b0
       timm:NAME        any of timm's models
+      torchvision:NAME one of its classifiers, with your --weights
       MODULE:FACTORY   your function that returns an nn.Module
       FILE.onnx        a classifier that is exported already
     """
@@ -159,6 +167,7 @@ def export(
         name=spec.name if name is None else name,
         calibrate=calibrate,
         draft=draft,
+        head=head,
         min_agreement=min_agreement,
         min_speedup=min_speedup,
         min_top1=min_top1,

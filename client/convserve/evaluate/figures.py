@@ -20,7 +20,7 @@ from convserve.evaluate.report import (
     Threshold,
     Unreadable,
 )
-from convserve.evaluate.subject import Subject, Verdict, translation
+from convserve.evaluate.subject import Judged, Verdict, translation
 from convserve_proto import statistics
 from convserve_proto.files.labelled import ImageSet
 
@@ -44,12 +44,13 @@ class _Case(NamedTuple):
 def evaluate(
     images: ImageSet,
     truth: Sequence[int] | None,
-    subject: Subject,
-    other: Subject | None,
+    subject: Judged,
+    other: Judged | None,
     track: Track,
 ) -> Evaluation:
     """Each model sees each picture once. A picture that either can't read counts for neither."""
-    into_ours = translation(other.names, subject.names) if other else []
+    if other:
+        translation(other.names, subject.names)  # It refuses unlike models before they run.
     runs = [
         list(each.verdicts(track(images.paths, f"Running {each.ran.name}")))
         for each in filter(None, (subject, other))
@@ -73,7 +74,7 @@ def evaluate(
         labels_from=str(images.label_file or "subfolders") if truth else None,
         images=len(cases),
         unreadable=unreadable,
-        against=_compare(cases, subject.names, other, into_ours) if other else None,
+        against=_compare(cases, subject.names, other) if other else None,
     )
     return _with_accuracy(evaluation, cases, subject.names) if truth else evaluation
 
@@ -111,13 +112,13 @@ def _classes(pairs: Counter[tuple[int, int]], names: list[str]) -> Iterator[Clas
         predicted[best] += count
     for n in sorted(images.keys() | predicted.keys()):
         correct = pairs[n, n]
-        precision, recall = _share(correct, predicted[n]), _share(correct, images[n])
+        precision, recall = share(correct, predicted[n]), share(correct, images[n])
         yield ClassFigures(n, names[n], images[n], predicted[n], correct, precision, recall)
 
 
 def _threshold(cases: list[_Case], confidence: float) -> Threshold:
     kept = [case.right for case in cases if case.verdict.confidence >= confidence]
-    return Threshold(confidence, len(kept), len(kept) / len(cases), _share(sum(kept), len(kept)))
+    return Threshold(confidence, len(kept), len(kept) / len(cases), share(sum(kept), len(kept)))
 
 
 def _reliability(cases: list[_Case]) -> Iterator[ConfidenceBin]:
@@ -129,9 +130,8 @@ def _reliability(cases: list[_Case]) -> Iterator[ConfidenceBin]:
         yield ConfidenceBin(len(members), confidence, fmean(case.right for case in members))
 
 
-def _compare(
-    cases: list[_Case], names: list[str], other: Subject, into_ours: list[int | None]
-) -> Comparison:
+def _compare(cases: list[_Case], names: list[str], other: Judged) -> Comparison:
+    into_ours = translation(other.names, names)
     changed, mended, broken = [], [], []
     for path, truth, ours, theirs in cases:
         if (their_best := into_ours[theirs.best]) != ours.best:
@@ -164,5 +164,5 @@ def _compare(
     )
 
 
-def _share(count: int, total: int) -> float | None:
+def share(count: int, total: int) -> float | None:
     return count / total if total else None

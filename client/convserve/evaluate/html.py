@@ -23,6 +23,7 @@ def html_report(evaluation: Evaluation, thumbnail: Thumbnail) -> str:
 def _parts(evaluation: Evaluation, thumbnail: Thumbnail) -> Iterator[str]:
     yield paragraphs([text.subject(evaluation)])
     yield paragraphs(text.headlines(evaluation), "finding")
+    yield from map(_section, text.tag_tables(evaluation))
     yield _section(text.unreadable_table(evaluation))
     if against := evaluation.against:
         yield heading(f"Against {against.model}") + paragraphs(text.comparison(against), "finding")

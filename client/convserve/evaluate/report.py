@@ -12,6 +12,7 @@ class Ran:
     precision: str
     device: str
     draft: bool
+    head: str
 
     def __str__(self) -> str:
         draft = ", with a draft" if self.draft else ""
@@ -33,6 +34,20 @@ class ClassFigures:
     correct: int
     precision: float | None  # None for a class that was never predicted.
     recall: float | None  # None for a class with no images.
+
+
+@dataclass(frozen=True)
+class TagFigures(ClassFigures):
+    average_precision: float | None
+
+
+@dataclass(frozen=True)
+class TagThreshold:
+    """Over all tags of all pictures, if a tag counts as present from this probability."""
+
+    threshold: float
+    precision: float | None
+    recall: float | None
 
 
 @dataclass(frozen=True)
@@ -114,3 +129,7 @@ class Evaluation:
     thresholds: list[Threshold] = field(default_factory=list)
     reliability: list[ConfidenceBin] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)  # The most confident first.
+    # With a sigmoid head. A class, above, is then a combination of tags.
+    mean_average_precision: float | None = None
+    tags: list[TagFigures] = field(default_factory=list)
+    tag_thresholds: list[TagThreshold] = field(default_factory=list)

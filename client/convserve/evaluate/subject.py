@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from convserve.classes import ALL_CLASSES, WHITE_DOT, in_class_order
 from convserve.client import Client
-from convserve.errors import ConvserveError, InvalidImageError
+from convserve.errors import ConvserveError, InvalidImageError, ModelNotFoundError
 from convserve.evaluate.report import Ran
 from convserve.local import LocalModel
+from convserve.results import Prediction
 
 
 class Verdict(NamedTuple):
@@ -19,6 +20,13 @@ class Verdict(NamedTuple):
     @property
     def best(self) -> int:
         return self.classes[0]
+
+
+class Judged(Protocol):
+    ran: Ran
+    names: list[str]
+
+    def verdicts(self, paths: Iterable[Path]) -> Iterator[Verdict | InvalidImageError]: ...
 
 
 class Subject:
@@ -35,19 +43,28 @@ class Subject:
         first = classifier.classify(
             WHITE_DOT, model, version=version, top_k=ALL_CLASSES, timeout=timeout
         )
-        with_draft = {
-            (m.name, m.version) for m in classifier.list_models(timeout=timeout) if m.draft
-        }
         key = first.model, first.version
-        self.ran = Ran(*key, first.precision, first.device, key in with_draft)
+        listed = {(m.name, m.version): m for m in classifier.list_models(timeout=timeout)}
+        if not (info := listed.get(key)):
+            raise ModelNotFoundError(f"{first.model} v{first.version} was unloaded. Try again.")
+        self.ran = Ran(*key, first.precision, first.device, info.draft, info.head)
         self.names = in_class_order((p.index, p.label) for p in first.predictions)
 
     def verdicts(self, paths: Iterable[Path]) -> Iterator[Verdict | InvalidImageError]:
+        for ranked in self.rankings(paths, top_k=5):
+            if isinstance(ranked, InvalidImageError):
+                yield ranked
+            else:
+                yield Verdict(tuple(p.index for p in ranked), ranked[0].probability)
+
+    def rankings(
+        self, paths: Iterable[Path], top_k: int
+    ) -> Iterator[list[Prediction] | InvalidImageError]:
         outcomes = self._classifier.classify_many(
             paths,
             self.ran.name,
             version=self.ran.version,
-            top_k=5,
+            top_k=top_k,
             timeout=self._timeout,
             return_exceptions=True,
         )
@@ -58,8 +75,7 @@ class Subject:
                 elif isinstance(outcome, ConvserveError):
                     raise outcome
                 else:
-                    ranked = outcome.predictions
-                    yield Verdict(tuple(p.index for p in ranked), ranked[0].probability)
+                    yield outcome.predictions
 
 
 def translation(theirs: Sequence[str], ours: Sequence[str]) -> list[int | None]:

@@ -24,7 +24,11 @@ def subject(evaluation: Evaluation) -> str:
 
 
 def headlines(evaluation: Evaluation) -> Iterator[str]:
-    if evaluation.top1_interval and evaluation.top5_interval:
+    if evaluation.top1_interval and evaluation.tags:
+        yield f"Mean average precision: {percent(evaluation.mean_average_precision)}"
+        yield f"Every tag right: {_with_interval(evaluation.top1, evaluation.top1_interval)}"
+        yield "Below, a class is a combination of tags, and top-1 means that every tag is right."
+    elif evaluation.top1_interval and evaluation.top5_interval:
         yield f"Top-1: {_with_interval(evaluation.top1, evaluation.top1_interval)}"
         yield f"Top-5: {_with_interval(evaluation.top5, evaluation.top5_interval)}"
         yield f"Top-1 with every class weighted equally: {percent(evaluation.balanced_top1)}"
@@ -58,6 +62,22 @@ def changes(against: Comparison) -> dict[str, list[Change]]:
 def change_table(title: str, rows: Sequence[Change]) -> Table:
     cells = [(row.file, row.predicted, row.against) for row in rows]
     return Table(title, ("File", "This model", "The other"), cells, text_columns=3)
+
+
+def tag_tables(evaluation: Evaluation) -> tuple[Table, Table]:
+    tags = [
+        (t.label, f"{t.images:,}", *map(percent, (t.precision, t.recall, t.average_precision)))
+        for t in sorted(evaluation.tags, key=lambda t: t.correct - t.images)
+    ]
+    thresholds = [
+        (f"{t.threshold:.0%}", percent(t.precision), percent(t.recall))
+        for t in evaluation.tag_thresholds
+    ]
+    columns = "Tag", "Pictures", "Precision", "Recall", "Average precision"
+    return (
+        Table("Tags, the most missed first", columns, tags),
+        Table("All tags, by threshold", ("Threshold", "Precision", "Recall"), thresholds),
+    )
 
 
 def class_table(evaluation: Evaluation) -> Table:

@@ -54,6 +54,7 @@ class Runner:
             len(self._labels),
             bundle.manifest.preprocessing.shape,
             isinstance(predictor, DraftedPredictor),
+            bundle.manifest.head,
         )
         self._batcher = Batcher(self._devices.cores)
         self._lane = Lane(functools.partial(_run, predictor), engine.max_batch, engine.max_workers)

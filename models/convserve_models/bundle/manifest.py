@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The latest. A bundle gets the earliest format whose readers serve it rightly.
 
 # Also the rule for model names. It has no separators, so no name leads out of a folder.
 NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z"
 NAME_RULE = "Use up to 100 letters, digits, '.', '_' and '-', starting with a letter or a digit."
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+HeadName = Literal["softmax", "sigmoid"]
 Side = Annotated[int, Meta(ge=1, le=4096)]
 
 
@@ -109,6 +110,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source: Provenance
     preprocessing: Preprocessing
     variants: dict[str, Variant]  # By precision. "fp32" is always there.
+    head: HeadName = "softmax"  # From format 2 on, it may be another.
     draft: Draft | None = None
     known_pixels: Name
     sha256: dict[Name, str]  # Of every other file of the bundle.

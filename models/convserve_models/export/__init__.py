@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convserve_models.bundle import Bundle, is_bundle, read_manifest
-from convserve_models.bundle.manifest import NAME_PATTERN, NAME_RULE, Manifest, Preprocessing
+from convserve_models.bundle.manifest import (
+    NAME_PATTERN,
+    NAME_RULE,
+    HeadName,
+    Manifest,
+    Preprocessing,
+)
 from convserve_models.choices import require
 from convserve_models.errors import ModelError
 from convserve_models.export.classifier import Classifier, SourceOptions
@@ -17,6 +23,7 @@ from convserve_models.export.destination import staged
 from convserve_models.export.draft import add_draft, add_stored_draft, check_fits, choose_draft
 from convserve_models.export.fp16 import add_fp16
 from convserve_models.export.graph.plain import make_plain
+from convserve_models.export.head_choice import choose_head
 from convserve_models.export.int8.variant import (
     MIN_SPEEDUP,
     Int8Recipe,
@@ -29,9 +36,11 @@ from convserve_models.export.preprocessing import PreprocessingOptions, as_optio
 from convserve_models.export.samples import split_samples
 from convserve_models.export.winograd import add_winograd
 from convserve_models.export.writer import TOLERANCES, BundleWriter
+from convserve_models.inference.heads import HEADS
 from convserve_models.inference.session import Outputs
 from convserve_models.progress import PrintedProgress, Progress
 from convserve_models.zoo import ZOO, ZOO_DRAFT
+from convserve_proto.files.errors import DatasetError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,6 +57,7 @@ def export_module(
     labels: Sequence[str] | None = None,
     calibrate: str | Path | None = None,
     draft: str | Path | None = None,
+    head: HeadName | None = None,
     min_agreement: float | None = None,
     min_speedup: float | None = None,
     min_top1: float | None = None,
@@ -63,18 +73,22 @@ def export_module(
     title = type(module).__name__
     preset, known = (preprocess, None) if isinstance(preprocess, str) else (None, preprocess)
     recipe = PreprocessingOptions(preset=preset).resolve(known, title)
-    export_bundle(
-        module_classifier(copy.deepcopy(module), recipe, SourceOptions(labels=labels), title),
-        Path(out),
-        PrintedProgress(),
-        name=name,
-        calibrate=Path(calibrate) if calibrate else None,
-        draft=str(draft) if draft else None,
-        min_agreement=min_agreement,
-        min_speedup=min_speedup,
-        min_top1=min_top1,
-        replace=force,
-    )
+    try:
+        export_bundle(
+            module_classifier(copy.deepcopy(module), recipe, SourceOptions(labels=labels), title),
+            Path(out),
+            PrintedProgress(),
+            name=name,
+            calibrate=Path(calibrate) if calibrate else None,
+            draft=str(draft) if draft else None,
+            head=head,
+            min_agreement=min_agreement,
+            min_speedup=min_speedup,
+            min_top1=min_top1,
+            replace=force,
+        )
+    except DatasetError as error:
+        raise ModelError(str(error)) from error
     return read_manifest(Path(out))
 
 
@@ -86,6 +100,7 @@ def export_bundle(
     name: str,
     calibrate: Path | None = None,
     draft: str | None = None,
+    head: HeadName | None = None,
     min_agreement: float | None = None,
     min_speedup: float | None = None,
     min_top1: float | None = None,
@@ -98,21 +113,27 @@ def export_bundle(
         raise ModelError(f"{name!r} can't be a model's name. Give a --name. {NAME_RULE}")
     if min_speedup is None:  # A stored recipe was timed when it was made.
         min_speedup = MIN_SPEEDUP if calibrate else 0
+    if head not in (None, *HEADS):
+        raise ModelError(f"The head is {' or '.join(HEADS)}, not {head!r}.")
     if draft and not calibrate and not (draft == ZOO_DRAFT and classifier.draft_file):
         raise ModelError("--draft needs --calibrate IMAGE_DIR, to choose when the draft answers.")
     preprocessing = classifier.preprocessing
     with staged(out, replace) as folder, tempfile.TemporaryDirectory() as scratch:
-        small = _open_draft(draft, classifier, Path(scratch), progress) if draft else None
-        samples = calibrate and split_samples(calibrate, preprocessing, classifier.labels, progress)
-        if min_top1 is not None and not (samples and samples.labels is not None):
-            raise ModelError("--min-top1 needs labelled images, given as --calibrate.")
         progress.say(f"Exporting {name} (weights' licence: {classifier.source.licence}).")
         progress.say(f"Preprocessing: {as_options(preprocessing, classifier.bgr)}")
-        writer, model = BundleWriter(folder, classifier), classifier.network.to_onnx(preprocessing)
-        if softmax_cut := make_plain(model, len(classifier.labels), classifier.bgr):
-            progress.say("The network's final softmax is left to the server.")
+        model, names = classifier.network.to_onnx(preprocessing), classifier.labels
+        last_step = make_plain(model, len(names), classifier.bgr)
+        writer = BundleWriter(
+            folder, classifier, choose_head(head, last_step, len(names), progress)
+        )
+        small = _open_draft(draft, writer, Path(scratch), progress) if draft else None
+        samples = calibrate and split_samples(
+            calibrate, preprocessing, names, writer.head, progress
+        )
+        if min_top1 is not None and not (samples and samples.labels is not None):
+            raise ModelError("--min-top1 needs labelled images, given as --calibrate.")
         writer.add("fp32", model)
-        distance = check_against_source(writer, softmax_cut)
+        distance = check_against_source(writer, last_step)
         progress.say(
             f"FP32 matches {classifier.network.reference} at batch sizes "
             f"{', '.join(map(str, BATCH_SIZES))}: the logits differ by {distance:.1e}, and "
@@ -132,7 +153,7 @@ def export_bundle(
                     "like those that the network was trained on, or a lower --min-agreement. For a "
                     "bundle without int8, leave out --calibrate."
                 )
-        elif classifier.int8_recipe_file:
+        elif classifier.int8_recipe_file and writer.head_name == "softmax":  # As it was gated.
             recipe = add_from_recipe(writer, model, classifier.int8_recipe_file, progress)
         if recipe:
             keep_if_faster(writer, min_speedup, progress)
@@ -143,7 +164,7 @@ def export_bundle(
                 add_draft(writer, small, choice)
         elif not samples and classifier.draft_file and "int8" in writer.variants:
             try:
-                small = small or _open_draft(ZOO_DRAFT, classifier, Path(scratch), progress)
+                small = small or _open_draft(ZOO_DRAFT, writer, Path(scratch), progress)
             except ModelError as error:
                 progress.say(f"No draft: {error}")
             else:
@@ -155,7 +176,7 @@ def export_bundle(
     return recipe
 
 
-def _open_draft(draft: str, classifier: Classifier, scratch: Path, progress: Progress) -> Bundle:
+def _open_draft(draft: str, writer: BundleWriter, scratch: Path, progress: Progress) -> Bundle:
     """A bundle, or a zoo model, which is exported into `scratch`."""
     if not is_bundle(folder := Path(draft)):
         if draft not in ZOO:
@@ -171,5 +192,5 @@ def _open_draft(draft: str, classifier: Classifier, scratch: Path, progress: Pro
         export_bundle(
             dataclasses.replace(small, draft_file=None), folder := scratch, Progress(), name=draft
         )
-    check_fits(bundle := Bundle.open(folder), classifier)
+    check_fits(bundle := Bundle.open(folder), writer.classifier, writer.head_name)
     return bundle

@@ -97,9 +97,9 @@ def _count_classes(network: Network, recipe: Preprocessing) -> int:
             f"The network can't take images of {recipe.height}x{recipe.width}x{recipe.channels}: "
             f"{summary(error)}. Check --preprocess, --size and --channels."
         ) from error
-    if scores.size < 2 or scores.size not in scores.shape:
+    if not scores.size or scores.size not in (1, *scores.shape):
         raise ModelError(
             f"The network gives values of shape {list(scores.shape)} for one image. convserve "
-            "serves classifiers, which give one score for each of two or more classes."
+            "serves classifiers, which give one score for each class."
         )
     return scores.size

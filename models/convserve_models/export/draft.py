@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import NDArray
 
 from convserve_models.bundle import Bundle
-from convserve_models.bundle.manifest import Draft, DraftChoice
+from convserve_models.bundle.manifest import Draft, DraftChoice, HeadName
 from convserve_models.bundle.verdict import describe_draft
 from convserve_models.errors import ModelError
 from convserve_models.export.classifier import Classifier
@@ -34,7 +34,7 @@ class _Answers(NamedTuple):
     passed_on: int
 
 
-def check_fits(small: Bundle, classifier: Classifier) -> None:
+def check_fits(small: Bundle, classifier: Classifier, head: HeadName) -> None:
     theirs, ours = small.manifest.labels, classifier.labels
     problem = f"{small.manifest.name} can't be the draft"
     if len(theirs) != len(ours):
@@ -49,6 +49,8 @@ def check_fits(small: Bundle, classifier: Classifier) -> None:
                 "need the same classes, in the same order. If they have, give both the same "
                 "--labels."
             )
+    if small.manifest.head != head:
+        raise ModelError(f"{problem}: its head is a {small.manifest.head}. Check each --head.")
     if small.manifest.preprocessing.channels != classifier.preprocessing.channels:
         raise ModelError(f"{problem}: one of the two takes grey pictures, and the other colour.")
 

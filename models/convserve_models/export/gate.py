@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from convserve_models.bundle.manifest import GateResult
-from convserve_models.inference.heads import Classes, Head
+from convserve_models.inference.heads import Head, Labels
 from convserve_models.inference.session import Outputs
 
 KEPT_TOP1 = 0.99
@@ -17,7 +17,7 @@ _ONE_SIDED_95 = 1.645
 
 
 def judge(
-    head: Head, fp32: Outputs, variant: Outputs, labels: Classes | None, min_agreement: float | None
+    head: Head, fp32: Outputs, variant: Outputs, labels: Labels | None, min_agreement: float | None
 ) -> tuple[GateResult, str | None]:
     """The counts, and the reason for failing, if there is one.
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convserve_models.bundle.manifest import HeadName
 from convserve_models.errors import ModelError, summary
 from convserve_models.export.writer import BundleWriter, synthetic_images
 from convserve_models.imaging import normalised
@@ -11,11 +12,16 @@ from convserve_models.inference.session import LOGITS, MAX_BATCH, Floats
 
 BATCH_SIZES = (1, 3, MAX_BATCH)
 _DISTINCT_IMAGES = 5  # Larger batches repeat them, which spares the source most of the work.
+_LARGEST_LOGIT = 6  # Past this, a sigmoid in float32 no longer tells its logit exactly enough.
 _LEAST_LOG = -60  # Probabilities soon underflow below this, and their logits are lost.
 
 
-def check_against_source(writer: BundleWriter, softmax_cut: bool) -> float:
-    """Returns the largest distance, or raises if it is past the FP32 tolerance."""
+def check_against_source(writer: BundleWriter, cut: HeadName | None) -> float:
+    """Returns the largest distance, or raises if it is past the FP32 tolerance.
+
+    `cut` is the source's last step, which the graphs lack.
+    """
+    softmax_cut = cut == "softmax"
     classifier, variant = writer.classifier, writer.variants["fp32"]
     recipe, source = classifier.preprocessing, classifier.network.reference
     pixels = synthetic_images(_DISTINCT_IMAGES, recipe)
@@ -25,7 +31,14 @@ def check_against_source(writer: BundleWriter, softmax_cut: bool) -> float:
     reference = np.array([classifier.network.run(image[None]).ravel() for image in images])
     if np.isnan(reference).any() or (np.isinf(reference).any() and not softmax_cut):
         raise ModelError(f"The network gives NaN or infinity in {source}. Check its weights.")
-    if (reference >= 0).all() and np.allclose(reference.sum(axis=1), 1, atol=1e-4):
+    if cut == "sigmoid":
+        bounded = reference.clip(1e-6, 1 - 1e-6)
+        reference = np.log(bounded / (1 - bounded))
+    elif (
+        reference.shape[1] > 1
+        and (reference >= 0).all()
+        and np.allclose(reference.sum(axis=1), 1, atol=1e-4)
+    ):
         if not softmax_cut:
             raise ModelError(
                 "The network gives probabilities, but its last step is not a softmax that could "
@@ -36,6 +49,8 @@ def check_against_source(writer: BundleWriter, softmax_cut: bool) -> float:
     def distance(logits: Floats, expected: Floats) -> float:
         if softmax_cut:
             logits, expected = (v.clip(min=_LEAST_LOG) for v in (log_softmax(logits), expected))
+        elif cut:
+            logits, expected = (v.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT) for v in (logits, expected))
         return logit_distance(logits, expected)
 
     # The two graphs differ only in their entry, so one of them runs the large batch.

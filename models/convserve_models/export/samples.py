@@ -12,7 +12,7 @@ import numpy as np
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.errors import ImageError, ModelError
 from convserve_models.imaging import Pixels, prepare
-from convserve_models.inference.heads import Classes, Head
+from convserve_models.inference.heads import Head, Labels
 from convserve_models.inference.session import Outputs
 from convserve_models.progress import Progress
 from convserve_proto.files.errors import DatasetError
@@ -26,7 +26,7 @@ _BY_AGREEMENT = "int8 is judged by its agreement with FP32."
 
 class Sample(NamedTuple):
     path: Path
-    label: int | None
+    label: Labels | None
     recipe: Preprocessing
 
     def pixels(self) -> Pixels:
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 class Samples:
     calibration: list[Sample]
     held_out: list[Sample]
-    labels: Classes | None  # Of the held-out images.
+    labels: Labels | None  # Of the held-out images.
 
     def check_top1(
         self, head: Head, fp32: Outputs, least: float | None, progress: Progress
@@ -52,10 +52,12 @@ class Samples:
             f"FP32 gets {right} of {images} labelled images right ({right / images:.1%}; 95% "
             f"interval: {low:.1%} to {high:.1%})"
         )
-        advice = "Nothing was written. Check the preprocessing, and the order of the labels"
+        advice = (
+            "Nothing was written. Check the preprocessing, the head, and the order of the labels"
+        )
         if least is not None and right / images < least:
             raise ModelError(f"{found}, under the --min-top1 of {least:.1%}. {advice}.")
-        commonest = int(np.bincount(self.labels).max())
+        commonest = int(np.unique(self.labels, axis=0, return_counts=True)[1].max())
         # On images of one class, nothing can beat naming it.
         if least is None and right <= (commonest if commonest < images else images / 2):
             raise ModelError(
@@ -66,13 +68,13 @@ class Samples:
 
 
 def split_samples(
-    folder: Path, recipe: Preprocessing, classes: Sequence[str], progress: Progress
+    folder: Path, recipe: Preprocessing, classes: Sequence[str], head: Head, progress: Progress
 ) -> Samples:
     """A seeded random split. Copies count once, so that none is on both sides."""
     images = read_image_set(folder)
-    labels: Sequence[int | None] = [None] * len(images.paths)
+    labels: Labels | list[None] = [None] * len(images.paths)
     try:
-        labels = images.classes(classes)
+        labels = head.labels(images, classes)
     except DatasetError as error:
         if images.label_file:
             raise

@@ -9,9 +9,9 @@ import onnx
 
 from convserve_models.bundle import MANIFEST_FILE, sha256_of
 from convserve_models.bundle.manifest import (
-    FORMAT_VERSION,
     Draft,
     GateResult,
+    HeadName,
     Manifest,
     Preprocessing,
     Variant,
@@ -25,7 +25,7 @@ from convserve_models.imaging.view import resample, whole_view
 from convserve_models.inference.cores import usable_cores
 from convserve_models.inference.cpu import CpuEngine
 from convserve_models.inference.engine import ImageDecoder, TensorStacker
-from convserve_models.inference.heads import SOFTMAX, Head
+from convserve_models.inference.heads import HEADS
 from convserve_models.inference.predictor import Predictor
 from convserve_models.inference.session import LOGITS, Outputs, Session
 
@@ -62,10 +62,10 @@ def _stem(precision: str) -> str:
 
 
 class BundleWriter:
-    def __init__(self, folder: Path, classifier: Classifier) -> None:
+    def __init__(self, folder: Path, classifier: Classifier, head: HeadName) -> None:
         self.folder = folder
         self.classifier = classifier
-        self.head: Head = SOFTMAX
+        self.head_name, self.head = head, HEADS[head]
         self.variants: dict[str, Variant] = {}
         self.draft: Draft | None = None
 
@@ -130,11 +130,12 @@ class BundleWriter:
             if not (file := self.folder / variant.known_logits).exists():
                 np.save(file, self.predictor(precision).run_each(pixels)[LOGITS])
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=1 if self.head_name == "softmax" else 2,
             name=name,
             source=self.classifier.source,
             preprocessing=self.classifier.preprocessing,
             variants=self.variants,
+            head=self.head_name,
             draft=self.draft,
             known_pixels=_KNOWN_PIXELS_FILE,
             sha256={path.name: sha256_of(path) for path in sorted(self.folder.iterdir())},

@@ -14,7 +14,6 @@ from convserve_models.inference.cuda.fast import open_fast_path
 from convserve_models.inference.cuda.plain import CudaEngine
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.engine import Decoder, Engine, ImageDecoder, TensorStacker
-from convserve_models.inference.heads import SOFTMAX
 from convserve_models.inference.network import Network
 from convserve_models.inference.predictor import Predictor
 from convserve_models.inference.session import CUDA
@@ -62,7 +61,7 @@ class Devices:
                 manifest.name,
             )
             return real
-        network = Network.for_draft(bundle.folder, draft)
+        network = Network.for_draft(bundle, draft)
         small = _checked(network, TensorStacker(), CpuEngine.tuned(network, self.cores))
         return DraftedPredictor.of(
             real, manifest.preprocessing, small, draft.preprocessing, draft.threshold
@@ -135,7 +134,7 @@ class Devices:
 
 
 def _checked(network: Network, decoder: Decoder, engine: Engine) -> Predictor:
-    network.check(predictor := Predictor(network.precision, decoder, engine, SOFTMAX))
+    network.check(predictor := Predictor(network.precision, decoder, engine, network.head))
     return predictor
 
 

@@ -11,6 +11,7 @@ from convserve_models.bundle.manifest import Draft
 from convserve_models.errors import ModelError
 from convserve_models.imaging import normalised
 from convserve_models.inference.engine import Array
+from convserve_models.inference.heads import HEADS, Head
 from convserve_models.inference.predictor import Predictor
 from convserve_models.inference.session import LOGITS, Floats
 
@@ -32,13 +33,16 @@ class Network:
     known_inputs: Array
     known_logits: Floats
     tolerance: float
+    head: Head
 
     @classmethod
     def for_pixels(cls, bundle: Bundle, precision: str, device: str = "") -> Self:
         variant = bundle.manifest.variants[precision]
         graph, weights = bundle.folder / variant.graph_for(device), bundle.weights(precision)
         known = bundle.known_pixels, bundle.known_logits[precision]
-        return cls(precision, graph, weights, *known, variant.tolerance)
+        return cls(
+            precision, graph, weights, *known, variant.tolerance, HEADS[bundle.manifest.head]
+        )
 
     @classmethod
     def for_tensors(cls, bundle: Bundle, precision: str) -> Self:
@@ -50,12 +54,15 @@ class Network:
         )
 
     @classmethod
-    def for_draft(cls, folder: Path, draft: Draft) -> Self:
+    def for_draft(cls, bundle: Bundle, draft: Draft) -> Self:
+        folder = bundle.folder
         files = folder / draft.pixels_graph, folder / draft.weights
         pixels, logits = (
             np.load(folder / name) for name in (draft.known_pixels, draft.known_logits)
         )
-        return cls(draft.precision, *files, pixels, logits, draft.tolerance)
+        return cls(
+            draft.precision, *files, pixels, logits, draft.tolerance, HEADS[bundle.manifest.head]
+        )
 
     def check(self, predictor: Predictor) -> None:
         """Raises ModelError unless it gives the known answers in every mode. That warms it, too."""

@@ -39,7 +39,7 @@ def read_label_table(file: Path) -> dict[Path, str]:
     labels: dict[Path, str] = {}
     folder = None
     for line, name, label in _entries(file):
-        if not (name and label):
+        if not name:
             raise DatasetError(f"Line {line} of {file} needs both an image's path and its label.")
         folder = folder or next(
             (f for f in (file.parent, file.with_suffix("")) if _find(f, name)), file.parent

@@ -1,6 +1,7 @@
 """Images with their labels, read in one way by `evaluate`, `bench` and `export --calibrate`."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -31,14 +32,41 @@ class ImageSet:
         """
         if not any(self.labels):
             raise DatasetError(f"The images in {self.place} have no labels. {_REMEDY}")
-        if not all(self.labels):
-            stray = self.paths[self.labels.index("")]
-            raise DatasetError(f"{stray} is in no subfolder, so it has no label. {_REMEDY}")
-        table = self._table(names)
+        if self.label_file:
+            for path, label in zip(self.paths, self.labels, strict=True):
+                if len(tags := _split(label, names or ())) != 1:
+                    raise DatasetError(
+                        f"{self.label_file} gives {path} {len(tags)} labels. Give each image one, "
+                        "unless the model is a tagger, which is exported with --head sigmoid."
+                    )
+        self._check_in_subfolders()
+        table = self._table(self.labels, names)
         return [table[label] for label in self.labels]
 
-    def _table(self, names: Sequence[str] | None) -> dict[str, int]:
-        labels, known = dict.fromkeys(self.labels), [_composed(name) for name in names or ()]
+    def tags(self, names: Sequence[str]) -> list[frozenset[int]]:
+        """Each image's classes, for a model with a sigmoid head. Raises DatasetError as above."""
+        self._check_in_subfolders()
+        if len(names) == 1:  # One of two labels means yes.
+            found = set(map(_composed, self.labels))
+            yes = "1" if found <= {"0", "1"} else _composed(names[0])
+            if len(found - {yes}) > 1:
+                raise DatasetError(
+                    f"The model says whether a picture is {names[0]!r}, and the labels in "
+                    f"{self.place} are {str(sorted(found))[:200]}. Use that name and one other, "
+                    "or 1 and 0."
+                )
+            return [frozenset([0] * (_composed(label) == yes)) for label in self.labels]
+        split = [_split(label, names) for label in self.labels]
+        table = self._table([tag for tags in split for tag in tags], names)
+        return [frozenset(table[tag] for tag in tags) for tags in split]
+
+    def _check_in_subfolders(self) -> None:
+        if not (self.label_file or all(self.labels)):
+            stray = self.paths[self.labels.index("")]
+            raise DatasetError(f"{stray} is in no subfolder, so it has no label. {_REMEDY}")
+
+    def _table(self, written: Sequence[str], names: Sequence[str] | None) -> dict[str, int]:
+        labels, known = dict.fromkeys(written), [_composed(name) for name in names or ()]
         indices, counts = {name: n for n, name in enumerate(known)}, Counter(known)
         by_name = {label: indices[key] for label in labels if (key := _composed(label)) in indices}
         by_number = {
@@ -94,6 +122,12 @@ def read_image_set(place: Path) -> ImageSet:
     depth = len(place.parts)
     folders = [path.parts[depth] if len(path.parts) > depth + 1 else "" for path in paths]
     return ImageSet(place, paths, folders, None)
+
+
+def _split(label: str, names: Sequence[str]) -> list[str]:
+    """The tags in a label, unless the whole of it is a class's name."""
+    tags = [tag for part in re.split("[;|]", label) if (tag := part.strip())]
+    return [label] if len(tags) > 1 and label in names else tags
 
 
 def _composed(text: str) -> str:

@@ -124,7 +124,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "version", "precision", "device", "classes", "input_height", "input_width", "input_channels", "draft")
+    __slots__ = ("name", "version", "precision", "device", "classes", "input_height", "input_width", "input_channels", "draft", "head")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,7 @@ class ModelInfo(_message.Message):
     INPUT_WIDTH_FIELD_NUMBER: _ClassVar[int]
     INPUT_CHANNELS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     precision: str
@@ -143,4 +144,5 @@ class ModelInfo(_message.Message):
     input_width: int
     input_channels: int
     draft: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[int] = ..., input_height: _Optional[int] = ..., input_width: _Optional[int] = ..., input_channels: _Optional[int] = ..., draft: bool = ...) -> None: ...
+    head: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[int] = ..., input_height: _Optional[int] = ..., input_width: _Optional[int] = ..., input_channels: _Optional[int] = ..., draft: bool = ..., head: _Optional[str] = ...) -> None: ...

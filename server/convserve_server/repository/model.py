@@ -60,6 +60,7 @@ class Model:
         self.name, self.version, self.predictor = name, version, devices.open(bundle)
         self.precision, self.device = self.predictor.precision, self.predictor.engine.device
         self.labels, self.preprocessing = bundle.manifest.labels, bundle.manifest.preprocessing
+        self.head = bundle.manifest.head
         self.has_draft = isinstance(self.predictor, DraftedPredictor)
         self.failure: str | None = None  # Set once the device can no longer be trusted.
         self._bundle, self._devices = bundle, devices

@@ -4,18 +4,19 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from convserve_models.errors import ModelError
+from convserve_models.bundle.manifest import HeadName
 from convserve_models.export.graph.rewriting import attribute, prune, put_in_front, rename
 
 OPSET = 20
 
+_HEADS: dict[str, HeadName] = {"Softmax": "softmax", "LogSoftmax": "softmax", "Sigmoid": "sigmoid"}
 _RESHAPING = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
-def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> bool:
+def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> HeadName | None:
     """Changes the model to take RGB and to give "logits" [batch, classes].
 
-    Returns whether a final softmax was cut off, which the server would have applied again.
+    Returns the final softmax or sigmoid that was cut off, which the server would apply again.
     """
     graph = model.graph
     ranks = {
@@ -31,9 +32,9 @@ def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> bool:
         graph.initializer.append(numpy_helper.from_array(np.array([2, 1, 0]), "input.order"))
         put_in_front(graph, "Gather", "input.order", axis=1)
 
-    softmax = _final_softmax(graph)
+    last = _final_function(graph)
     scores = graph.output[0]
-    scores.name = softmax.input[0] if softmax else scores.name
+    scores.name = last.input[0] if last else scores.name
     flat = ranks.get(scores.name) == 2
     rename(graph, "logits", "logits.source")  # Whatever has the name gives it up.
     if flat:
@@ -42,21 +43,15 @@ def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> bool:
         graph.node.append(helper.make_node("Flatten", [scores.name], ["logits"]))
     scores.CopyFrom(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
     prune(graph)
-    return softmax is not None
+    return _HEADS[last.op_type] if last else None
 
 
-def _final_softmax(graph: onnx.GraphProto) -> onnx.NodeProto | None:
+def _final_function(graph: onnx.GraphProto) -> onnx.NodeProto | None:
     makers = {name: node for node in graph.node for name in node.output}
     last = makers.get(graph.output[0].name)
     while last and last.op_type in _RESHAPING:
         last = makers.get(last.input[0])
-    if last and last.op_type == "Sigmoid":
-        raise ModelError(
-            "The network ends in a sigmoid, which scores each class by itself. convserve shares "
-            "one probability among the classes, so it would not give this network's answers. To "
-            "serve it that way all the same, remove the sigmoid."
-        )
-    return last if last and last.op_type in ("Softmax", "LogSoftmax") else None
+    return last if last and last.op_type in _HEADS else None
 
 
 def _use_global_pooling(graph: onnx.GraphProto, ranks: dict[str, int]) -> None:

@@ -41,7 +41,7 @@ def promising_choices(
     It is lazy: a network that does well with no float layer is never probed.
     """
     too_far = []
-    for float_layers in _growing_sets(run, reference, methods[0], layers, progress):
+    for float_layers in _growing_sets(run, head, reference, methods[0], layers, progress):
         for method in methods:
             choice = Choice(method, float_layers)
             distance = head.divergence(run(choice, len(reference[LOGITS])), reference)
@@ -53,7 +53,7 @@ def promising_choices(
 
 
 def _growing_sets(
-    run: Run, reference: Outputs, method: str, layers: int, progress: Progress
+    run: Run, head: Head, reference: Outputs, method: str, layers: int, progress: Progress
 ) -> Iterator[list[int]]:
     """No layer, and then more and more of those that do most harm when quantized alone."""
     yield []
@@ -65,7 +65,7 @@ def _growing_sets(
     for group in progress.track(groups, "Finding sensitive layers"):
         others = [layer for layer in range(layers) if layer not in group]
         # On so few images, the error of all logits is steadier than their divergence.
-        harms.append((run(Choice(method, others), len(few))[LOGITS] - few).var(axis=1).sum())
+        harms.append(head.error(run(Choice(method, others), len(few)), {LOGITS: few}))
     ranked = [layer for place in np.argsort(harms)[::-1] for layer in groups[place]]
     for count in sorted({math.ceil(share * layers) for share in _FLOAT_SHARES}):
         yield sorted(ranked[:count])

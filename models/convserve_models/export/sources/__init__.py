@@ -18,6 +18,10 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
         from convserve_models.export.sources.timm_hub import timm_classifier
 
         return timm_classifier(model.target, options, progress)
+    if model.kind == "torchvision":
+        from convserve_models.export.sources.torchvision_models import torchvision_classifier
+
+        return torchvision_classifier(model.target, options, progress)
     if model.kind == "factory":
         from convserve_models.export.sources.own_code import factory_classifier
 
@@ -28,6 +32,6 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
         return zoo_classifier(model.target, options, progress)
     raise ModelError(
         f"The zoo has no model {model.target!r}. It has {', '.join(ZOO)}. For another, use "
-        "timm:NAME, MODULE:FACTORY or FILE.onnx. A checkpoint goes with one of the first three, as "
-        "--weights."
+        "timm:NAME, torchvision:NAME, MODULE:FACTORY or FILE.onnx. A checkpoint goes with any but "
+        "the last, as --weights."
     )

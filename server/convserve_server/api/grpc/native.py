@@ -48,6 +48,7 @@ def _info(model: Model) -> pb.ModelInfo:
         input_width=model.preprocessing.width,
         input_channels=model.preprocessing.channels,
         draft=model.has_draft,
+        head=model.head,
     )
 
 

@@ -27,6 +27,7 @@ def plain_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
         models = [
             {
                 **_facts(m, "name", draft=True),
+                "head": m.head,
                 "classes": len(m.labels),
                 "input_shape": m.preprocessing.shape,
             }

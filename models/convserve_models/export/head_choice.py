@@ -1,0 +1,34 @@
+"""Settling what a network's scores mean."""
+
+from convserve_models.bundle.manifest import HeadName
+from convserve_models.errors import ModelError
+from convserve_models.progress import Progress
+
+_MEANINGS = {
+    "softmax": "one class for each picture",
+    "sigmoid": "a probability of its own for each class",
+}
+
+
+def choose_head(
+    asked: HeadName | None, last_step: HeadName | None, classes: int, progress: Progress
+) -> HeadName:
+    """`last_step` is the function that was cut off the network's end, if one was."""
+    shown = last_step or ("sigmoid" if classes == 1 else None)
+    if not shown:
+        head = asked or "softmax"
+        other = "sigmoid" if head == "softmax" else "softmax"
+        progress.say(
+            f"Head: {head}, {_MEANINGS[head]}. For {_MEANINGS[other]}, use --head {other}."
+        )
+        return head
+    reason = f"the network ends in a {last_step}" if last_step else "the network gives one score"
+    if asked and asked != shown:
+        raise ModelError(
+            f"--head {asked} would not give this network's answers, since {reason}. Leave out "
+            "--head, or change the network's last layer."
+        )
+    progress.say(
+        f"Head: {shown}, {_MEANINGS[shown]}, since {reason}. The other takes another last layer."
+    )
+    return shown
