@@ -34,6 +34,7 @@ from convserve import AsyncClient, Client, ConvserveError, InvalidImageError, Re
 from convserve._transport.route import Route
 from convserve.bench import Bench, ClosedLoop, OpenLoop
 from convserve.bench.workload import built_in_images, load_samples
+from convserve_proto.files.labelled import read_image_set
 
 T = TypeVar("T")
 Findings = Iterator[tuple[bool, str]]  # Whether each met its bar, and what was measured.
@@ -184,7 +185,7 @@ def sigterms(data: Path, work: Path) -> Findings:
 
 def mixed(data: Path, work: Path) -> Findings:
     """Each digit's runners-up and their probabilities are its signature."""
-    digits = [sample.data for sample in load_samples(inputs.images("digits", data, work))]
+    digits = [sample.data for sample in load_samples(read_image_set(inputs.images("digits", data, work)))]
     chance, counts, numbers = random.Random(0), Counter[str](), iter(range(MIXED_REQUESTS))
 
     def judge(n: int, result: Result) -> None:
