@@ -185,7 +185,9 @@ def sigterms(data: Path, work: Path) -> Findings:
 
 def mixed(data: Path, work: Path) -> Findings:
     """Each digit's runners-up and their probabilities are its signature."""
-    digits = [sample.data for sample in load_samples(read_image_set(inputs.images("digits", data, work)))]
+    digits = [
+        sample.data for sample in load_samples(read_image_set(inputs.images("digits", data, work)))
+    ]
     chance, counts, numbers = random.Random(0), Counter[str](), iter(range(MIXED_REQUESTS))
 
     def judge(n: int, result: Result) -> None:

@@ -62,9 +62,10 @@ class AsyncClient:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
+        embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
-        query = wire.query(model, version, top_k)
+        query = wire.query(model, version, top_k, embedding)
         # Reading a file or decoding a PIL image would hold up the loop.
         quick = isinstance(image, bytes)
         message = (
@@ -82,6 +83,7 @@ class AsyncClient:
         *,
         version: int | None = ...,
         top_k: int = ...,
+        embedding: bool = ...,
         timeout: float | None = ...,
         return_exceptions: Literal[False] = ...,
     ) -> AsyncGenerator[Result, None]: ...
@@ -94,6 +96,7 @@ class AsyncClient:
         *,
         version: int | None = ...,
         top_k: int = ...,
+        embedding: bool = ...,
         timeout: float | None = ...,
         return_exceptions: bool,
     ) -> AsyncGenerator[Result | ConvserveError, None]: ...
@@ -105,12 +108,15 @@ class AsyncClient:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
+        embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> AsyncGenerator[Result | ConvserveError, None]:
         """For `async for`. `images` may be an async iterable too."""
         check_iterable(images)
-        bulk = Bulk(wire.query(model, version, top_k), return_exceptions, self._replicas, timeout)
+        bulk = Bulk(
+            wire.query(model, version, top_k, embedding), return_exceptions, self._replicas, timeout
+        )
         source = aiter(images) if isinstance(images, AsyncIterable) else _as_async(images)
         return self._streams(bulk, source)
 

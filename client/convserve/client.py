@@ -64,11 +64,12 @@ class Client:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
+        embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
         """Classifies a path, a file's bytes, a PIL image, or a uint8 array with channels last."""
         request = pb.ClassifyRequest(
-            query=wire.query(model, version, top_k), image=wire.to_message(image)
+            query=wire.query(model, version, top_k, embedding), image=wire.to_message(image)
         )
         return wire.result_of(self._call("Classify", request, Attempts(self._replicas, timeout)))
 
@@ -80,6 +81,7 @@ class Client:
         *,
         version: int | None = ...,
         top_k: int = ...,
+        embedding: bool = ...,
         timeout: float | None = ...,
         return_exceptions: Literal[False] = ...,
     ) -> Generator[Result, None, None]: ...
@@ -92,6 +94,7 @@ class Client:
         *,
         version: int | None = ...,
         top_k: int = ...,
+        embedding: bool = ...,
         timeout: float | None = ...,
         return_exceptions: bool,
     ) -> Generator[Result | ConvserveError, None, None]: ...
@@ -103,6 +106,7 @@ class Client:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
+        embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> Generator[Result | ConvserveError, None, None]:
@@ -113,7 +117,9 @@ class Client:
         and for a server that restarts, after which the unanswered images are sent again.
         """
         check_iterable(images)
-        bulk = Bulk(wire.query(model, version, top_k), return_exceptions, self._replicas, timeout)
+        bulk = Bulk(
+            wire.query(model, version, top_k, embedding), return_exceptions, self._replicas, timeout
+        )
         return self._streams(bulk, iter(images))
 
     def _call(self, method: str, request: object, attempts: Attempts) -> Any:

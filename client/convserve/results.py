@@ -31,6 +31,7 @@ class Result:
     batch_size: int
     timing: Timing
     draft: bool = False  # Whether the draft network answered.
+    embedding: list[float] | None = None  # The input of the last dense layer, if asked for.
 
 
 @dataclass(frozen=True, slots=True)

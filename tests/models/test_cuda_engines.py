@@ -41,6 +41,8 @@ def network(bundle):
 class Recording:
     """Stands in for a session on the GPU."""
 
+    outputs = ("logits",)
+
     def __init__(self, network):
         self.session, self.sizes = Session(network.graph.read_bytes(), network.weights, 1), set()
 

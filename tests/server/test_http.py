@@ -23,7 +23,7 @@ def test_curl_gets_what_the_python_client_gets(server, client, upload):
     reply = json.loads(subprocess.check_output(["curl", "-sS", "--noproxy", "*", *upload, url]))
     expected = dataclasses.asdict(client.classify(SEVEN, "lenet5", top_k=2))
     assert reply.pop("timing").keys() == expected.pop("timing").keys()
-    assert {"draft": False} | reply == expected
+    assert {"draft": False, "embedding": None} | reply == expected
 
 
 def form(*dispositions):

@@ -132,7 +132,7 @@ def test_what_does_not_fit_is_told_what_does(triton, name, array, cause):
 
 
 def test_unknown_names(triton):
-    with pytest.raises(InferenceServerException, match="'probabilities' and 'logits'"):
+    with pytest.raises(InferenceServerException, match="'probabilities', 'logits' and"):
         triton.infer("input", TENSOR, triton.api.InferRequestedOutput("output"))
     with pytest.raises(InferenceServerException, match="lenet5, shades"):
         triton.infer("input", TENSOR, model="other")

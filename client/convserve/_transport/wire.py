@@ -23,9 +23,9 @@ _ERRORS = {
 }
 
 
-def query(model: str | None, version: int | None, top_k: int) -> pb.Query:
+def query(model: str | None, version: int | None, top_k: int, embedding: bool = False) -> pb.Query:
     check_query(version, top_k)
-    return pb.Query(model=model, version=version, top_k=min(top_k, 2**32 - 1))
+    return pb.Query(model=model, version=version, top_k=min(top_k, 2**32 - 1), embedding=embedding)
 
 
 def to_message(image: ImageLike) -> pb.Image:
@@ -45,6 +45,7 @@ def result_of(reply: pb.Classification) -> Result:
         reply.batch_size,
         Timing(timing.queue_ms, timing.decode_ms, timing.inference_ms),
         reply.draft,
+        reply.embedding[:] or None,
     )
 
 

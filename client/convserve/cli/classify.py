@@ -15,6 +15,7 @@ from convserve.classes import ALL_CLASSES
 from convserve.cli import options
 from convserve.cli.classify_csv import CsvReport
 from convserve.cli.classify_display import JsonReport, TableReport
+from convserve.cli.classify_embeddings import EmbeddingsReport
 from convserve.cli.place import Place, place_options
 from convserve.cli.signals import uninterrupted
 from convserve.cli.terminal import TerminalProgress
@@ -43,7 +44,12 @@ _MAX_CSV_TOP_K = 8000  # Spreadsheets have 16,384 columns.
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, an object for each file.")
 @click.option("--csv", type=options.OutputFile(), help="Write a row for each file to this file.")
 @click.option("--resume", is_flag=True, help="Add the files that --csv does not list yet.")
-@click.option("--force", is_flag=True, help="Replace the --csv file if it exists.")
+@click.option(
+    "--embeddings",
+    type=options.OutputFile(),
+    help="Write each file's embedding to this .npz or .npy.",
+)
+@click.option("--force", is_flag=True, help="Replace the --csv or --embeddings file if it exists.")
 def classify(
     paths: Sequence[Path],
     place: Place,
@@ -52,14 +58,18 @@ def classify(
     as_json: bool,
     csv: Path | None,
     resume: bool,
+    embeddings: Path | None,
     force: bool,
 ) -> None:
     """Classify image files, and the images in folders and their subfolders.
 
     A file that can't be read is reported in its place, and the exit code is then 1.
     """
-    if (resume or force) and not csv:
+    if (resume or (force and not embeddings)) and not csv:
         raise click.UsageError("--resume and --force need --csv FILE.")
+    if resume and embeddings:
+        raise click.UsageError("--embeddings can't be resumed. Leave out one of the two.")
+    vectors = embeddings and EmbeddingsReport(embeddings, force)
     if resume and force:
         raise click.UsageError("Give --resume or --force, not both.")
     top_k = top_k or (1 if csv else DEFAULT_TOP_K)
@@ -79,7 +89,7 @@ def classify(
                 files = table.missing(files)
             if table.rows_before:
                 progress.say(f"{csv} has {table.rows_before:,} files, and {len(files):,} are left.")
-        elif not as_json:
+        elif not (as_json or vectors):
             reports.append(TableReport(files))
 
         classifier, started = stack.enter_context(place.open()), time.perf_counter()
@@ -89,6 +99,7 @@ def classify(
             place.model,
             version=place.version,
             top_k=ALL_CLASSES if tagging else top_k,
+            embedding=bool(vectors),
             timeout=timeout,
             return_exceptions=True,
         )
@@ -97,6 +108,8 @@ def classify(
             with uninterrupted():
                 if table:
                     table.add(file, outcome, tagging)
+                if vectors:
+                    vectors.add(file, outcome)
                 if tagging and isinstance(outcome, Result):
                     outcome = replace(outcome, predictions=outcome.predictions[:top_k])
                 for report in reports:
@@ -107,6 +120,9 @@ def classify(
             else:
                 failed += 1
 
+    if vectors:
+        with uninterrupted():
+            vectors.write(files)
     summary = f"Classified {len(files) - failed} of {len(files)}{ran}"
     progress.say(f"{summary} in {time.perf_counter() - started:.2f} s.")
     if drafted:

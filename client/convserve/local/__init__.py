@@ -71,11 +71,12 @@ class LocalModel:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
+        embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
         """Classifies a path, a file's bytes, a PIL image, or a uint8 array with channels last."""
         (result,) = self.classify_many(
-            [image], model, version=version, top_k=top_k, timeout=timeout
+            [image], model, version=version, top_k=top_k, embedding=embedding, timeout=timeout
         )
         return result
 
@@ -87,6 +88,7 @@ class LocalModel:
         *,
         version: int | None = ...,
         top_k: int = ...,
+        embedding: bool = ...,
         timeout: float | None = ...,
         return_exceptions: Literal[False] = ...,
     ) -> Generator[Result, None, None]: ...
@@ -99,6 +101,7 @@ class LocalModel:
         *,
         version: int | None = ...,
         top_k: int = ...,
+        embedding: bool = ...,
         timeout: float | None = ...,
         return_exceptions: bool,
     ) -> Generator[Result | ConvserveError, None, None]: ...
@@ -110,6 +113,7 @@ class LocalModel:
         *,
         version: int | None = None,
         top_k: int = DEFAULT_TOP_K,
+        embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> Generator[Result | ConvserveError, None, None]:
@@ -129,7 +133,10 @@ class LocalModel:
                 raise ModelNotFoundError(f"There is no model {model!r}. {name} is loaded.")
             if version and version != loaded:
                 raise ModelNotFoundError(f"{name} has no version {version}. {loaded} is loaded.")
-            yield from runner.classify(source, top_k, timeout, return_exceptions)
+            if embedding:
+                with _own_errors():
+                    runner.predictor.check_embeddings(name)
+            yield from runner.classify(source, top_k, embedding, timeout, return_exceptions)
 
         return outcomes()
 

@@ -20,6 +20,7 @@ from convserve_models.inference.cores import usable_cores
 from convserve_models.inference.devices import Devices
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.predictor import Answer, Predictor
+from convserve_models.inference.session import EMBEDDING
 from convserve_proto import MAX_IMAGES_PER_MESSAGE, ImageSource, RawImage
 
 # For each worker: one batch running, one waiting, and one finished out of turn.
@@ -30,6 +31,7 @@ _BATCHES_AHEAD = 3
 class _Job:
     image: ImageSource
     top_k: int
+    embedding: bool
     queued_at: float
     finished: queue.SimpleQueue[None]  # Its caller waits on this.
     outcome: Answer | Exception | None = None
@@ -44,7 +46,7 @@ class Runner:
     def __init__(self, found: Found, precision: str, device: str) -> None:
         bundle = Bundle.open(found.folder)
         self._devices = Devices(device, precision, usable_cores())
-        predictor = self._devices.open(bundle)
+        predictor = self.predictor = self._devices.open(bundle)
         engine, self._labels = predictor.engine, bundle.manifest.labels
         self.info = ModelInfo(
             found.name,
@@ -72,6 +74,7 @@ class Runner:
         self,
         images: Iterator[ImageLike],
         top_k: int,
+        embedding: bool,
         timeout: float | None,
         return_exceptions: bool,
     ) -> Iterator[Result | ConvserveError]:
@@ -92,7 +95,7 @@ class Runner:
                     except Exception as reason:
                         end = reason
                     else:
-                        jobs.append(job := self._start(image, top_k, finished))
+                        jobs.append(job := self._start(image, top_k, embedding, finished))
                         held += job.size
                 else:
                     finished.get(timeout=timeout if timeout is None else max(timeout, 0))
@@ -104,11 +107,13 @@ class Runner:
         if not isinstance(end, StopIteration):
             raise end
 
-    def _start(self, image: ImageLike, top_k: int, finished: queue.SimpleQueue[None]) -> _Job:
+    def _start(
+        self, image: ImageLike, top_k: int, embedding: bool, finished: queue.SimpleQueue[None]
+    ) -> _Job:
         try:
-            job = _Job(to_source(image), top_k, time.perf_counter(), finished)
+            job = _Job(to_source(image), top_k, embedding, time.perf_counter(), finished)
         except InvalidImageError as error:
-            return _Job(b"", top_k, 0, finished, error)
+            return _Job(b"", top_k, embedding, 0, finished, error)
         with self._closing:
             if self._closed:
                 raise ConvserveError("The model has been closed. Load it again.")
@@ -128,6 +133,7 @@ class Runner:
                 answer.batch.size,
                 Timing(*answer.batch.stages_ms(job.queued_at)),
                 answer.draft,
+                answer.output(EMBEDDING).tolist() if job.embedding else None,
             )
         if isinstance(answer, ImageError | InvalidImageError):
             return InvalidImageError(str(answer))
@@ -141,7 +147,10 @@ def _run(predictor: Predictor, batch: list[_Job], alone: bool) -> None:
         return
     outcomes: Sequence[Answer | Exception]
     try:
-        outcomes = predictor.predict([j.image for j in jobs], [j.top_k for j in jobs], alone)
+        embedding = {number for number, job in enumerate(jobs) if job.embedding}
+        outcomes = predictor.predict(
+            [j.image for j in jobs], [j.top_k for j in jobs], alone, embedding
+        )
     except Exception as error:
         outcomes = [error] * len(jobs)
     for job, outcome in zip(jobs, outcomes, strict=True):

@@ -17,7 +17,12 @@ from convserve_models.bundle.manifest import (
     Variant,
 )
 from convserve_models.export.classifier import Classifier
-from convserve_models.export.graph.forms import save_weights, with_outputs, with_pixel_entry
+from convserve_models.export.graph.forms import (
+    add_embedding,
+    save_weights,
+    with_outputs,
+    with_pixel_entry,
+)
 from convserve_models.export.samples import Sample
 from convserve_models.imaging import Pixels
 from convserve_models.imaging.pool import IN_THREAD
@@ -86,6 +91,7 @@ class BundleWriter:
             tolerance=TOLERANCES[precision],
         )
         for_pixels = entry(plain, self.classifier.preprocessing)
+        add_embedding(for_pixels.graph)
         (self.folder / variant.plain_graph).write_bytes(plain.SerializeToString())
         (self.folder / variant.pixels_graph).write_bytes(for_pixels.SerializeToString())
 

@@ -29,6 +29,7 @@ class CpuEngine:
 
     def __init__(self, session: Session) -> None:
         self._when_alone = self._under_load = session
+        self.outputs: Sequence[str] = session.outputs
         self.max_batch, self.max_workers = MAX_BATCH, 1
         self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.images_per_s = 0.0  # On all cores, once that is measured.

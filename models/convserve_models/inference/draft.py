@@ -2,14 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.imaging import assemble, decoded_once
+from convserve_models.imaging import Pixels, assemble, decoded_once
 from convserve_models.imaging.batch import Failures, recording_failure
 from convserve_models.inference.predictor import Outcome, Predictor
 from convserve_models.inference.session import LOGITS, Floats
@@ -39,29 +39,43 @@ class DraftedPredictor(Predictor):
         return cls(*parts, real, recipe, draft, draft_recipe, threshold)
 
     def predict(
-        self, inputs: Sequence[ImageSource], top_k: Sequence[int], alone: bool = False
+        self,
+        inputs: Sequence[ImageSource],
+        top_k: Sequence[int],
+        alone: bool = False,
+        embedding: Container[int] = (),
     ) -> list[Outcome]:
         """The draft sees one picture at a time, so its choice never depends on the batch."""
         started, inference_seconds = time.perf_counter(), 0.0
-        failures, logits = Failures(), list[Floats]()
-        unsure = {}  # The real network's view, by the picture's row in `logits`.
+        failures = Failures()
+        # By place in the batch: the draft's logits, or else the real network's view.
+        sure, unsure = dict[int, Floats](), dict[int, Pixels]()
         for number, image in enumerate(inputs):
             with contextlib.ExitStack() as stack:
                 with recording_failure(failures, number):
                     view = stack.enter_context(decoded_once(image, self.recipe))
-                    pixels = assemble([view(self.draft_recipe)], self.draft_recipe)
+                    pixels = view(self.recipe if number in embedding else self.draft_recipe)
                 if number in failures:
                     continue
-                before = time.perf_counter()
-                outputs = self.draft.engine.run(pixels, alone)
+                if number in embedding:
+                    unsure[number] = pixels
+                    continue
+                batch, before = assemble([pixels], self.draft_recipe), time.perf_counter()
+                outputs = self.draft.engine.run(batch, alone)
                 inference_seconds += time.perf_counter() - before
-                if not self.head.certainty(outputs)[0] >= self.threshold:
-                    unsure[len(logits)] = view(self.recipe)
-                logits.append(outputs[LOGITS][0])
+                if self.head.certainty(outputs)[0] >= self.threshold:
+                    sure[number] = outputs[LOGITS][0]
+                else:
+                    unsure[number] = view(self.recipe)
 
-        pixels, merged = assemble([*unsure.values()], self.recipe), np.array(logits)
+        batch = assemble([*unsure.values()], self.recipe)
         decode_seconds = time.perf_counter() - started - inference_seconds
-        if unsure:
-            merged[[*unsure]] = self.engine.run(pixels, alone)[LOGITS]
-        drafted = set(range(len(logits))).difference(unsure)
-        return self._outcomes({LOGITS: merged}, failures, top_k, started, decode_seconds, drafted)
+        drafted = np.array([number in sure for number in sorted(sure.keys() | unsure.keys())])
+        merged = self.engine.run(batch, alone) if unsure else {LOGITS: np.array([*sure.values()])}
+        if sure and unsure:
+            for name, values in merged.items():
+                merged[name] = np.zeros((len(drafted), values.shape[1]), np.float32)
+                merged[name][~drafted] = values
+            merged[LOGITS][drafted] = [*sure.values()]
+        rows = set(np.flatnonzero(drafted).tolist())
+        return self._outcomes(merged, failures, top_k, started, decode_seconds, rows)

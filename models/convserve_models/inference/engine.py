@@ -35,6 +35,7 @@ class Engine(Protocol):
     """Safe to share by threads."""
 
     device: str
+    outputs: Sequence[str]
     max_batch: int
     max_workers: int  # How many batches it pays to have under way at once.
     # A batch size and an `alone` for each way in which it runs, so that all can be checked.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convserve_models.errors import DecoderError, ImageError
+from convserve_models.errors import DecoderError, ImageError, ModelError
 from convserve_models.imaging.batch import Failures
 from convserve_models.inference.engine import Array, Decoder, Engine
 from convserve_models.inference.heads import Head
-from convserve_models.inference.session import Floats, Outputs
+from convserve_models.inference.session import EMBEDDING, Floats, Outputs
 
 PROBABILITIES = "probabilities"
 
@@ -60,12 +60,25 @@ class Predictor:
     engine: Engine
     head: Head
 
+    def check_embeddings(self, name: str) -> None:
+        if EMBEDDING not in self.engine.outputs:
+            raise ModelError(
+                f"{name} has no embeddings. They need a network that ends in a dense layer, a "
+                "bundle from after 0.2.0, and a server without --cuda-fast-path. Export it again "
+                "if it is older."
+            )
+
     def predict(
-        self, inputs: Sequence[Any], top_k: Sequence[int], alone: bool = False
+        self,
+        inputs: Sequence[Any],
+        top_k: Sequence[int],
+        alone: bool = False,
+        embedding: Container[int] = (),
     ) -> list[Outcome]:
         """One outcome for each input, with that input's `top_k` classes. A bad image fails alone.
 
-        It takes up to `engine.max_batch` inputs, of the kind that its decoder takes.
+        It takes up to `engine.max_batch` inputs, of the kind that its decoder takes. `embedding`
+        has the places of the inputs whose EMBEDDING output will be read.
         """
         started = time.perf_counter()
         with self.decoder.decode(inputs, alone) as (decoded, failures):

@@ -11,7 +11,7 @@ from convserve_models.errors import ModelError
 
 Floats = NDArray[np.float32]
 Outputs = dict[str, Floats]  # By name, each with a row for each image.
-LOGITS = "logits"
+LOGITS, EMBEDDING = "logits", "embedding"
 
 # Export checks this size, and the server never exceeds it, which bounds onnxruntime's memory.
 MAX_BATCH = 32
@@ -62,8 +62,8 @@ class Session:
     ) -> None:
         self._session = load_graph(graph, weights, provider, threads)
         self._input = self._session.get_inputs()[0].name
-        self._outputs = [output.name for output in self._session.get_outputs()]
+        self.outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, batch: NDArray[Any]) -> Outputs:
-        values = self._session.run(self._outputs, {self._input: batch})
-        return dict(zip(self._outputs, values, strict=True))
+        values = self._session.run(self.outputs, {self._input: batch})
+        return dict(zip(self.outputs, values, strict=True))

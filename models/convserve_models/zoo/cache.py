@@ -19,7 +19,7 @@ from convserve_models.progress import Progress
 from convserve_models.zoo import ZooModel
 
 # Raise this when export starts to write something better from the same weights and ranges.
-_EXPORT_REVISION = 2
+_EXPORT_REVISION = 3
 _EXPORTER = "convserve_models.export.zoo_bundle"
 
 

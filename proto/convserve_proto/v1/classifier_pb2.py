@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#convserve_proto/v1/classifier.proto\x12\x0c\x63onvserve.v1\"L\n\x05Image\x12\x11\n\x07\x65ncoded\x18\x01 \x01(\x0cH\x00\x12&\n\x06pixels\x18\x02 \x01(\x0b\x32\x14.convserve.v1.PixelsH\x00\x42\x08\n\x06source\"G\n\x06Pixels\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x10\n\x08\x63hannels\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"6\n\x05Query\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\r\n\x05top_k\x18\x03 \x01(\r\"Y\n\x0f\x43lassifyRequest\x12\"\n\x05query\x18\x01 \x01(\x0b\x32\x13.convserve.v1.Query\x12\"\n\x05image\x18\x02 \x01(\x0b\x32\x13.convserve.v1.Image\"_\n\x14\x43lassifyBatchRequest\x12\"\n\x05query\x18\x01 \x01(\x0b\x32\x13.convserve.v1.Query\x12#\n\x06images\x18\x02 \x03(\x0b\x32\x13.convserve.v1.Image\"@\n\x15\x43lassifyBatchResponse\x12\'\n\x08outcomes\x18\x01 \x03(\x0b\x32\x15.convserve.v1.Outcome\"q\n\x07Outcome\x12\x36\n\x0e\x63lassification\x18\x01 \x01(\x0b\x32\x1c.convserve.v1.ClassificationH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.convserve.v1.ErrorH\x00\x42\x08\n\x06result\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xcb\x01\n\x0e\x43lassification\x12-\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x18.convserve.v1.Prediction\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12$\n\x06timing\x18\x06 \x01(\x0b\x32\x14.convserve.v1.Timing\x12\x12\n\nbatch_size\x18\x07 \x01(\r\x12\r\n\x05\x64raft\x18\x08 \x01(\x08\"?\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\"C\n\x06Timing\x12\x10\n\x08queue_ms\x18\x01 \x01(\x02\x12\x11\n\tdecode_ms\x18\x02 \x01(\x02\x12\x14\n\x0cinference_ms\x18\x03 \x01(\x02\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.convserve.v1.ModelInfo\"\xbe\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07\x63lasses\x18\x05 \x01(\r\x12\x14\n\x0cinput_height\x18\x06 \x01(\r\x12\x13\n\x0binput_width\x18\x07 \x01(\r\x12\x16\n\x0einput_channels\x18\x08 \x01(\r\x12\r\n\x05\x64raft\x18\t \x01(\x08\x12\x0c\n\x04head\x18\n \x01(\t2\xdf\x02\n\nClassifier\x12G\n\x08\x43lassify\x12\x1d.convserve.v1.ClassifyRequest\x1a\x1c.convserve.v1.Classification\x12X\n\rClassifyBatch\x12\".convserve.v1.ClassifyBatchRequest\x1a#.convserve.v1.ClassifyBatchResponse\x12]\n\x0e\x43lassifyStream\x12\".convserve.v1.ClassifyBatchRequest\x1a#.convserve.v1.ClassifyBatchResponse(\x01\x30\x01\x12O\n\nListModels\x12\x1f.convserve.v1.ListModelsRequest\x1a .convserve.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#convserve_proto/v1/classifier.proto\x12\x0c\x63onvserve.v1\"L\n\x05Image\x12\x11\n\x07\x65ncoded\x18\x01 \x01(\x0cH\x00\x12&\n\x06pixels\x18\x02 \x01(\x0b\x32\x14.convserve.v1.PixelsH\x00\x42\x08\n\x06source\"G\n\x06Pixels\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x10\n\x08\x63hannels\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"I\n\x05Query\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x11\n\tembedding\x18\x04 \x01(\x08\"Y\n\x0f\x43lassifyRequest\x12\"\n\x05query\x18\x01 \x01(\x0b\x32\x13.convserve.v1.Query\x12\"\n\x05image\x18\x02 \x01(\x0b\x32\x13.convserve.v1.Image\"_\n\x14\x43lassifyBatchRequest\x12\"\n\x05query\x18\x01 \x01(\x0b\x32\x13.convserve.v1.Query\x12#\n\x06images\x18\x02 \x03(\x0b\x32\x13.convserve.v1.Image\"@\n\x15\x43lassifyBatchResponse\x12\'\n\x08outcomes\x18\x01 \x03(\x0b\x32\x15.convserve.v1.Outcome\"q\n\x07Outcome\x12\x36\n\x0e\x63lassification\x18\x01 \x01(\x0b\x32\x1c.convserve.v1.ClassificationH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.convserve.v1.ErrorH\x00\x42\x08\n\x06result\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xde\x01\n\x0e\x43lassification\x12-\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x18.convserve.v1.Prediction\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12$\n\x06timing\x18\x06 \x01(\x0b\x32\x14.convserve.v1.Timing\x12\x12\n\nbatch_size\x18\x07 \x01(\r\x12\r\n\x05\x64raft\x18\x08 \x01(\x08\x12\x11\n\tembedding\x18\t \x03(\x02\"?\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\"C\n\x06Timing\x12\x10\n\x08queue_ms\x18\x01 \x01(\x02\x12\x11\n\tdecode_ms\x18\x02 \x01(\x02\x12\x14\n\x0cinference_ms\x18\x03 \x01(\x02\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.convserve.v1.ModelInfo\"\xbe\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07\x63lasses\x18\x05 \x01(\r\x12\x14\n\x0cinput_height\x18\x06 \x01(\r\x12\x13\n\x0binput_width\x18\x07 \x01(\r\x12\x16\n\x0einput_channels\x18\x08 \x01(\r\x12\r\n\x05\x64raft\x18\t \x01(\x08\x12\x0c\n\x04head\x18\n \x01(\t2\xdf\x02\n\nClassifier\x12G\n\x08\x43lassify\x12\x1d.convserve.v1.ClassifyRequest\x1a\x1c.convserve.v1.Classification\x12X\n\rClassifyBatch\x12\".convserve.v1.ClassifyBatchRequest\x1a#.convserve.v1.ClassifyBatchResponse\x12]\n\x0e\x43lassifyStream\x12\".convserve.v1.ClassifyBatchRequest\x1a#.convserve.v1.ClassifyBatchResponse(\x01\x30\x01\x12O\n\nListModels\x12\x1f.convserve.v1.ListModelsRequest\x1a .convserve.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,29 +36,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PIXELS']._serialized_start=131
   _globals['_PIXELS']._serialized_end=202
   _globals['_QUERY']._serialized_start=204
-  _globals['_QUERY']._serialized_end=258
-  _globals['_CLASSIFYREQUEST']._serialized_start=260
-  _globals['_CLASSIFYREQUEST']._serialized_end=349
-  _globals['_CLASSIFYBATCHREQUEST']._serialized_start=351
-  _globals['_CLASSIFYBATCHREQUEST']._serialized_end=446
-  _globals['_CLASSIFYBATCHRESPONSE']._serialized_start=448
-  _globals['_CLASSIFYBATCHRESPONSE']._serialized_end=512
-  _globals['_OUTCOME']._serialized_start=514
-  _globals['_OUTCOME']._serialized_end=627
-  _globals['_ERROR']._serialized_start=629
-  _globals['_ERROR']._serialized_end=667
-  _globals['_CLASSIFICATION']._serialized_start=670
-  _globals['_CLASSIFICATION']._serialized_end=873
-  _globals['_PREDICTION']._serialized_start=875
-  _globals['_PREDICTION']._serialized_end=938
-  _globals['_TIMING']._serialized_start=940
-  _globals['_TIMING']._serialized_end=1007
-  _globals['_LISTMODELSREQUEST']._serialized_start=1009
-  _globals['_LISTMODELSREQUEST']._serialized_end=1028
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1030
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1091
-  _globals['_MODELINFO']._serialized_start=1094
-  _globals['_MODELINFO']._serialized_end=1284
-  _globals['_CLASSIFIER']._serialized_start=1287
-  _globals['_CLASSIFIER']._serialized_end=1638
+  _globals['_QUERY']._serialized_end=277
+  _globals['_CLASSIFYREQUEST']._serialized_start=279
+  _globals['_CLASSIFYREQUEST']._serialized_end=368
+  _globals['_CLASSIFYBATCHREQUEST']._serialized_start=370
+  _globals['_CLASSIFYBATCHREQUEST']._serialized_end=465
+  _globals['_CLASSIFYBATCHRESPONSE']._serialized_start=467
+  _globals['_CLASSIFYBATCHRESPONSE']._serialized_end=531
+  _globals['_OUTCOME']._serialized_start=533
+  _globals['_OUTCOME']._serialized_end=646
+  _globals['_ERROR']._serialized_start=648
+  _globals['_ERROR']._serialized_end=686
+  _globals['_CLASSIFICATION']._serialized_start=689
+  _globals['_CLASSIFICATION']._serialized_end=911
+  _globals['_PREDICTION']._serialized_start=913
+  _globals['_PREDICTION']._serialized_end=976
+  _globals['_TIMING']._serialized_start=978
+  _globals['_TIMING']._serialized_end=1045
+  _globals['_LISTMODELSREQUEST']._serialized_start=1047
+  _globals['_LISTMODELSREQUEST']._serialized_end=1066
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1068
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1129
+  _globals['_MODELINFO']._serialized_start=1132
+  _globals['_MODELINFO']._serialized_end=1322
+  _globals['_CLASSIFIER']._serialized_start=1325
+  _globals['_CLASSIFIER']._serialized_end=1676
 # @@protoc_insertion_point(module_scope)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convserve_models.inference.predictor import PROBABILITIES, Answer
-from convserve_models.inference.session import LOGITS, Floats
+from convserve_models.inference.session import EMBEDDING, LOGITS, Floats
 from convserve_proto import MAX_IMAGES_PER_MESSAGE, byte_tensors
 from convserve_server.errors import InvalidRequestError, RequestError
 from convserve_server.repository.model import Input, InputKind, Model, Outcome, Served
@@ -184,7 +184,7 @@ def _floats(data: TensorData, shape: Sequence[int]) -> Floats:
 def check_listed(inputs: int, outputs: int) -> None:
     """Before they are unpacked: a message has room for millions of empty ones."""
     if max(inputs, outputs) > _MAX_LISTED:
-        raise InvalidRequestError("A request takes one input, and up to two outputs.")
+        raise InvalidRequestError("A request takes one input, and up to three outputs.")
 
 
 class Oip:
@@ -225,13 +225,18 @@ class Oip:
     ) -> tuple[FutureOutcomes, Sequence[OutputRequest]]:
         """The future of the outcomes, and the outputs to make of them."""
         (kind, items), names = endpoint.unpack(inputs), [output.name for output in outputs]
-        if sorted(names) not in ([], ["logits"], ["probabilities"], ["logits", "probabilities"]):
+        if len({PROBABILITIES, LOGITS, EMBEDDING}.intersection(names)) < len(names):
             raise InvalidRequestError(
-                f"The outputs are 'probabilities' and 'logits', not {str(names)[:200]}."
+                f"The outputs are 'probabilities', 'logits' and 'embedding', not "
+                f"{str(names)[:200]}."
             )
-        if any(output.classes < 0 for output in outputs):
-            raise InvalidRequestError("`classification` is a number of classes, from 1 up.")
+        if any(classes < 0 or (classes and name == EMBEDDING) for name, classes in outputs):
+            raise InvalidRequestError(
+                "`classification` is a number of classes, from 1 up, for scores."
+            )
         usual = OutputRequest(PROBABILITIES if kind is InputKind.IMAGES else LOGITS)
         top_k = max([1, *(output.classes for output in outputs)])
-        reply = await self._service.submit(call, endpoint.model, items, top_k, kind)
+        reply = await self._service.submit(
+            call, endpoint.model, items, top_k, kind, EMBEDDING in names
+        )
         return reply, outputs or [usual]

@@ -12,7 +12,7 @@ from convserve_models.inference.devices import Devices
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.network import Network
 from convserve_models.inference.predictor import Answer, Predictor
-from convserve_models.inference.session import Floats
+from convserve_models.inference.session import EMBEDDING, Floats
 from convserve_proto import ImageSource
 from convserve_server.errors import InternalError, InvalidRequestError, NotReadyError, RequestError
 from convserve_server.telemetry import metrics
@@ -33,12 +33,19 @@ class Job(NamedTuple):
     input: Input
     top_k: int
     admitted_at: float  # By time.perf_counter.
+    embedding: bool
 
 
 class Served(NamedTuple):
     model: "Model"
     answer: Answer
     admitted_at: float
+    with_embedding: bool
+
+    @property
+    def embedding(self) -> list[float]:
+        """Empty unless it was asked for."""
+        return self.answer.output(EMBEDDING).tolist() if self.with_embedding else []
 
     @property
     def stages_ms(self) -> tuple[float, float, float]:
@@ -73,11 +80,14 @@ class Model:
         outcomes: list[Outcome]
         try:
             predictor = self._for_tensors() if kind is InputKind.TENSORS else self.predictor
-            inputs, top_k, admitted_at = zip(*jobs, strict=True)
+            inputs, top_k, _, wanted = zip(*jobs, strict=True)
+            embedding = {number for number, yes in enumerate(wanted) if yes}
             outcomes = [
-                Served(self, found, at) if isinstance(found, Answer) else _refusal(found)
-                for found, at in zip(
-                    predictor.predict(inputs, top_k, alone), admitted_at, strict=True
+                Served(self, found, job.admitted_at, job.embedding)
+                if isinstance(found, Answer)
+                else _refusal(found)
+                for found, job in zip(
+                    predictor.predict(inputs, top_k, alone, embedding), jobs, strict=True
                 )
             ]
         except NotReadyError as error:

@@ -40,7 +40,7 @@ class Auditor:
 
 
 def _audit(samples: list[_Sample], alone: bool) -> None:
-    ((image, (model, drafted, _)),) = samples
+    ((image, (model, drafted, *_)),) = samples
     assert isinstance(model.predictor, DraftedPredictor)
     try:
         (real,) = model.predictor.real.predict([image], [1])

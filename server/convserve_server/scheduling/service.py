@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from convserve_models.errors import ModelError
 from convserve_models.inference.batcher import Batcher, Lane
 from convserve_proto import DEFAULT_TOP_K, MAX_IMAGES_PER_MESSAGE
 from convserve_server.errors import InvalidRequestError, NotReadyError, QueueFullError
@@ -107,12 +108,15 @@ class Service:
         inputs: Sequence[Input],
         top_k: int,
         kind: InputKind = InputKind.IMAGES,
+        embedding: bool = False,
     ) -> FutureOutcomes:
         """Queues images or tensors, and returns the future of their outcomes.
 
         Cancel that to drop the work. A full queue raises QueueFullError, unless the call is
         patient.
         """
+        if embedding:
+            _check_embeddings(model, kind)
         lane = self._lanes[model][kind]
         size = sum(map(_size_of, inputs))
         if call.patient:
@@ -122,7 +126,7 @@ class Service:
             self._admission.take(len(inputs), size)
 
         request, now = _Gathering(model, len(inputs)), time.perf_counter()
-        jobs = (Job(each, top_k or DEFAULT_TOP_K, now) for each in inputs)
+        jobs = (Job(each, top_k or DEFAULT_TOP_K, now, embedding) for each in inputs)
         entries = [_Entry(job, request, position) for position, job in enumerate(jobs)]
         self._batcher.submit(lane, entries)
         return request.reply
@@ -158,6 +162,15 @@ class Service:
         self._admission.release(len(batch), sum(_size_of(entry.job.input) for entry in batch))
         for entry, outcome in zip(wanted, outcomes, strict=True):
             entry.request.record(entry.position, outcome)
+
+
+def _check_embeddings(model: Model, kind: InputKind) -> None:
+    if kind is InputKind.TENSORS:
+        raise InvalidRequestError("Embeddings are given for images, and not for tensors.")
+    try:
+        model.predictor.check_embeddings(model.name)
+    except ModelError as error:
+        raise InvalidRequestError(str(error)) from None
 
 
 def check_count(images: int) -> None:

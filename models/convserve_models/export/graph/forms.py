@@ -8,8 +8,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.export.graph.rewriting import rebuilt
+from convserve_models.export.graph.rewriting import rebuilt, rename
+from convserve_models.inference.session import EMBEDDING
 
+_AFTER_DENSE = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze"}
 _INLINE_BYTES = 64  # Shape inference has to read small tensors, such as Reshape's, in the graph.
 
 
@@ -64,6 +66,26 @@ def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.Mode
 
 def pixels_input(recipe: Preprocessing) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info("pixels", TensorProto.UINT8, ["batch", *recipe.shape])
+
+
+def add_embedding(graph: onnx.GraphProto) -> None:
+    """Gives the input of the dense layer that makes the logits as a second output, if one does."""
+    makers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name for tensor in graph.initializer}
+    node = makers.get(graph.output[0].name)
+    while node and (
+        node.op_type in _AFTER_DENSE or (node.op_type == "Add" and node.input[1] in constants)
+    ):
+        node = makers.get(node.input[0])
+    if node and node.op_type in ("Gemm", "MatMul"):
+        for name in (EMBEDDING, "embedding.wide"):  # Whatever has the name gives it up.
+            rename(graph, name, f"{name}.source")
+        source = node.input[0]
+        graph.node.append(
+            helper.make_node("Cast", [source], ["embedding.wide"], to=TensorProto.FLOAT)
+        )
+        graph.node.append(helper.make_node("Flatten", ["embedding.wide"], [EMBEDDING]))
+        graph.output.append(helper.make_tensor_value_info(EMBEDDING, TensorProto.FLOAT, None))
 
 
 def with_outputs(graph: Path, names: Sequence[str]) -> bytes:

@@ -22,7 +22,7 @@ from convserve_models.export.int8.stem import with_pixel_stem
 from convserve_models.export.samples import Samples
 from convserve_models.export.timing import milliseconds
 from convserve_models.export.writer import BundleWriter, synthetic_images
-from convserve_models.inference.session import Outputs
+from convserve_models.inference.session import EMBEDDING, Floats, Outputs
 from convserve_models.progress import Progress
 
 MIN_SPEEDUP = 1.05
@@ -98,6 +98,12 @@ def add_calibrated(
             continue
         writer.accept("int8", gate)
         progress.say(f"{title} passes: {describe(gate)}.")
+        if EMBEDDING in outputs and EMBEDDING in fp32:
+            cosines = _cosines(outputs[EMBEDDING], fp32[EMBEDDING])
+            progress.say(
+                f"int8's embeddings have a cosine to FP32's of {cosines.mean():.4f} on average, "
+                f"and {cosines.min():.4f} at worst."
+            )
         return Int8Recipe(
             weights_sha256=writer.classifier.source.weights_sha256,
             layout=plan.layout,
@@ -110,6 +116,12 @@ def add_calibrated(
         )
     writer.remove("int8")
     return None
+
+
+def _cosines(first: Floats, second: Floats) -> Floats:
+    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    cosines: Floats = np.vecdot(first, second) / np.maximum(lengths, 1e-30)
+    return cosines
 
 
 def add_from_recipe(

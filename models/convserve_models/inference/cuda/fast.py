@@ -59,6 +59,7 @@ class GraphEngine:
     """Its batches come from a GpuDecoder, which holds the GPU for as long as they live."""
 
     device, max_batch, max_workers, modes = "cuda", MAX_BATCH, _STAGES, plan.MODES
+    outputs: Sequence[str] = (LOGITS,)
 
     def __init__(self, graphs: "CudaGraphs") -> None:
         self._graphs = graphs

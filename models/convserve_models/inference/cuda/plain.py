@@ -1,6 +1,7 @@
 """A network on a GPU the plain way: batches from the host, and ordinary runs of the provider."""
 
 import threading
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ class CudaEngine:
 
     def __init__(self, session: Session, cores: int) -> None:
         self._session, self.max_workers = session, cores
+        self.outputs: Sequence[str] = session.outputs
         self._gpu = threading.Lock()  # One run at a time bounds the GPU's memory.
 
     @classmethod

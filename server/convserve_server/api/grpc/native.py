@@ -18,7 +18,9 @@ def native_methods(service: Service, handlers: Handlers) -> dict[str, Handler]:
     async def submit(call: Call, query: pb.Query, images: Sequence[pb.Image]) -> FutureOutcomes:
         model = service.find(call, query.model, query.version)
         check_count(len(images))
-        return await service.submit(call, model, [_source(i) for i in images], query.top_k)
+        return await service.submit(
+            call, model, [_source(i) for i in images], query.top_k, embedding=query.embedding
+        )
 
     async def classify(request: pb.ClassifyRequest, call: Call) -> Pending:
         return Pending(await submit(call, request.query, [request.image]), _classification)
@@ -82,4 +84,6 @@ def _fill(message: pb.Classification, served: Served) -> pb.Classification:
     message.precision, message.device = model.precision, model.device
     message.batch_size, message.draft = answer.batch.size, answer.draft
     timing.queue_ms, timing.decode_ms, timing.inference_ms = served.stages_ms
+    if served.with_embedding:
+        message.embedding.extend(served.embedding)
     return message

@@ -8,7 +8,9 @@ from convserve_server.repository.model import Model, Served, only_answer
 from convserve_server.scheduling.service import Service, whole_number
 from convserve_server.telemetry.call import Call
 
-_OPTIONS = ("version", "top_k")
+_NUMBERS = ("version", "top_k")
+_OPTIONS = (*_NUMBERS, "embedding")
+_SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def plain_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
@@ -16,11 +18,15 @@ def plain_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
         with Call("http") as call:
             if unknown := [name for name in request.query if name not in _OPTIONS]:
                 raise InvalidRequestError(
-                    f"There is no option {unknown[0][:40]!r}. There are {' and '.join(_OPTIONS)}."
+                    f"There is no option {unknown[0][:40]!r}. There are {', '.join(_OPTIONS)}."
                 )
-            version, top_k = (whole_number(request.query.get(name, ""), name) for name in _OPTIONS)
+            version, top_k = (whole_number(request.query.get(name, ""), name) for name in _NUMBERS)
+            if (embedding := _SWITCH.get(request.query.get("embedding", "0").lower())) is None:
+                raise InvalidRequestError("The option embedding is true or false.")
             model = service.find(call, request.match_info["name"], version)
-            reply = await service.submit(call, model, [await bodies.image(request)], top_k)
+            reply = await service.submit(
+                call, model, [await bodies.image(request)], top_k, embedding=embedding
+            )
             return json_response(_result(only_answer(await reply)))
 
     async def list_models(request: web.Request) -> web.Response:
@@ -48,7 +54,7 @@ def _facts(model: Model, name_field: str, draft: bool) -> dict[str, object]:
 
 
 def _result(served: Served) -> dict[str, object]:
-    model, answer, _ = served
+    model, answer, *_ = served
     ranked = zip(answer.classes, answer.probabilities, strict=True)
     return {
         "predictions": [
@@ -60,4 +66,4 @@ def _result(served: Served) -> dict[str, object]:
         "timing": dict(
             zip(("queue_ms", "decode_ms", "inference_ms"), served.stages_ms, strict=True)
         ),
-    }
+    } | ({"embedding": served.embedding} if served.with_embedding else {})

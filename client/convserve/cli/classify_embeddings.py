@@ -1,0 +1,42 @@
+"""The file of `convserve classify --embeddings`."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from convserve import ConvserveError, Result
+
+
+class EmbeddingsReport:
+    """It is written once, when every file has had its turn."""
+
+    def __init__(self, path: Path, replace: bool) -> None:
+        if path.suffix.lower() not in (".npy", ".npz"):
+            raise click.UsageError("--embeddings takes a file that ends in .npz or .npy.")
+        if path.exists() and not replace:
+            raise click.UsageError(f"{path} exists. Add --force to replace it.")
+        if not importlib.util.find_spec("numpy"):
+            raise click.UsageError("--embeddings needs numpy: pip install numpy")
+        self._path, self._rows = path, list[Any]()
+
+    def add(self, file: str, outcome: Result | ConvserveError) -> None:
+        import numpy as np
+
+        if isinstance(outcome, Result) and outcome.embedding is None:
+            raise ConvserveError("The server is too old to give embeddings. Upgrade it.")
+        found = isinstance(outcome, Result) and outcome.embedding
+        self._rows.append(np.array(found or [np.nan], np.float32))
+
+    def write(self, files: Sequence[str]) -> None:
+        """A file that could not be read gets a row of NaN."""
+        import numpy as np
+
+        rows = np.array(np.broadcast_arrays(*self._rows))
+        with self._path.open("wb") as file:
+            if self._path.suffix.lower() == ".npy":
+                np.save(file, rows)
+            else:
+                np.savez(file, files=files, embeddings=rows)
