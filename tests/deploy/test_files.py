@@ -70,7 +70,8 @@ def test_the_alerts_fire_and_use_metrics_that_exist(server, client):
     exposed = server.http("/metrics")[1].decode()
     output("promtool", "check", "metrics", input=exposed)
     used = re.findall(r"convserve_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())
-    assert set(used) <= set(re.findall(r"^\w+", exposed, re.MULTILINE))
+    # A draft's metrics are declared, but have no series on a server without one.
+    assert set(used) <= set(re.findall(r"^(?:# TYPE )?(\w+)", exposed, re.MULTILINE))
 
 
 @needs("grpcurl")
