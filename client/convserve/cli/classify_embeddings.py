@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from convserve import ConvserveError, Result
+from convserve.cli.options import check_replaceable
 
 
 class EmbeddingsReport:
@@ -16,8 +17,7 @@ class EmbeddingsReport:
     def __init__(self, path: Path, replace: bool) -> None:
         if path.suffix.lower() not in (".npy", ".npz"):
             raise click.UsageError("--embeddings takes a file that ends in .npz or .npy.")
-        if path.exists() and not replace:
-            raise click.UsageError(f"{path} exists. Add --force to replace it.")
+        check_replaceable(path, replace)
         if not importlib.util.find_spec("numpy"):
             raise click.UsageError("--embeddings needs numpy: pip install numpy")
         self._path, self._rows = path, list[Any]()

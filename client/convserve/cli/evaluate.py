@@ -63,8 +63,8 @@ def evaluate(
     from convserve.evaluate.subject import Subject
     from convserve_proto.files.labelled import read_image_set
 
-    if html and html.exists() and not force:
-        raise click.UsageError(f"{html} exists. Add --force to replace it.")
+    if html:
+        options.check_replaceable(html, force)
     images, progress = read_image_set(data), TerminalProgress()
     with contextlib.ExitStack() as stack:
         classifier = stack.enter_context(place.open())

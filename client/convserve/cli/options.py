@@ -42,6 +42,11 @@ class OutputFile(click.Path):
         return path
 
 
+def check_replaceable(path: Path, force: bool) -> None:
+    if path.exists() and not force:
+        raise click.UsageError(f"{path} exists. Add --force to replace it.")
+
+
 model_option = click.option(
     "--model", metavar="NAME", help="Needed only if the server has several."
 )

@@ -64,8 +64,7 @@ def _answers(classifier: Classifier, folder: Path, names: list[str]) -> Iterator
     for name in names:
         try:
             for file in find_images(folder / name)[: _PICTURES // len(names)]:
-                image = normalised(prepare(Path(file).read_bytes(), recipe)[np.newaxis], recipe)
-                image = image[:, ::-1].copy() if classifier.bgr else image
-                yield name, int(classifier.network.run(image).argmax())
+                (image,) = normalised(prepare(Path(file).read_bytes(), recipe)[np.newaxis], recipe)
+                yield name, int(classifier.scores(image).argmax())
         except (DatasetError, ImageError, OSError):
             continue  # The other folders may settle it.

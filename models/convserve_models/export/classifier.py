@@ -51,6 +51,10 @@ class Classifier:
     int8_recipe_file: Path | None = None
     draft_file: Path | None = None
 
+    def scores(self, image: Floats) -> Floats:
+        """The source's own answer for one normalised RGB image."""
+        return self.network.run((image[::-1].copy() if self.bgr else image)[np.newaxis]).ravel()
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:

@@ -27,8 +27,7 @@ def check_against_source(writer: BundleWriter, cut: HeadName | None) -> float:
     pixels = synthetic_images(_DISTINCT_IMAGES, recipe)
     floats = normalised(pixels, recipe)
     # One at a time, so that an answer which depends on the rest of its batch is caught.
-    images = floats[:, ::-1].copy() if classifier.bgr else floats
-    reference = np.array([classifier.network.run(image[None]).ravel() for image in images])
+    reference = np.array([classifier.scores(image) for image in floats])
     if np.isnan(reference).any() or (np.isinf(reference).any() and not softmax_cut):
         raise ModelError(f"The network gives NaN or infinity in {source}. Check its weights.")
     if cut == "sigmoid":

@@ -6,7 +6,6 @@ loader refuses many of those, and pickle protocol 4. Here each becomes an inert 
 
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import IO, Any
 
 import torch
@@ -42,12 +41,8 @@ class Unpickler(pickle.Unpickler):
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
-            return lambda make, _, arguments, state: _plain_tensor(make, arguments)
+            return lambda make, _, arguments, state: make(*arguments)
         return type(name, (_StandIn,), {"__slots__": ()})
-
-
-def _plain_tensor(make: Callable[..., object], arguments: tuple[object, ...]) -> object:
-    return make(*arguments)
 
 
 def load(file: IO[bytes], **options: Any) -> Any:

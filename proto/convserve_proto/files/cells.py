@@ -12,3 +12,8 @@ def to_cell(text: str) -> str:
 
 def from_cell(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+
+
+def as_titles(row: list[str]) -> list[str]:
+    """A header's cells, without case or punctuation."""
+    return [re.sub("[^a-z]", "", cell.lower()) for cell in row]

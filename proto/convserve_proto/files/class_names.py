@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from convserve_proto.files.cells import as_titles
 from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.text import lines_of, read_text
 
@@ -117,7 +118,7 @@ def _from_table(text: str, path: Path) -> list[str] | None:
         return None
     if len(rows) == 1:
         return rows[0]
-    titles = _titles(rows[0])
+    titles = as_titles(rows[0])
     has_header = _is_header(rows[0]) or (
         not any(map(str.isdecimal, rows[0])) and any(map(str.isdecimal, rows[1]))
     )
@@ -135,12 +136,8 @@ def _from_table(text: str, path: Path) -> list[str] | None:
     return _by_number(numbers, names) if numbers and numbers is not names else list(names)
 
 
-def _titles(row: list[str]) -> list[str]:
-    return [re.sub("[^a-z]", "", cell.lower()) for cell in row]
-
-
 def _is_header(row: list[str]) -> bool:
-    return not any(map(str.isdecimal, row)) and not set(_titles(row)).isdisjoint(_NAME_HEADERS)
+    return not any(map(str.isdecimal, row)) and not set(as_titles(row)).isdisjoint(_NAME_HEADERS)
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:

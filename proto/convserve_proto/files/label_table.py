@@ -3,12 +3,11 @@
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from convserve_proto.files.cells import from_cell
+from convserve_proto.files.cells import as_titles, from_cell
 from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.images import is_image_name
 from convserve_proto.files.text import read_text
@@ -100,7 +99,7 @@ def _rows(text: str, delimiter: str, file: Path) -> Iterator[_Row]:
 def _layout(rows: Iterator[_Row]) -> _Layout | None:
     """From the header or, if a row with an image comes first, from that row's two cells."""
     for line, cells in rows:
-        names = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
+        names = as_titles(cells)
         path, label = (
             [names.index(name) for name in known if name in names]
             for known in (_PATH_HEADERS, _LABEL_HEADERS)

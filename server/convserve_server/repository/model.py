@@ -44,8 +44,9 @@ class Served(NamedTuple):
 
     @property
     def embedding(self) -> list[float]:
-        """Empty unless it was asked for."""
-        return self.answer.output(EMBEDDING).tolist() if self.with_embedding else []
+        """Only `with_embedding`: a draft's answer has none."""
+        values: list[float] = self.answer.output(EMBEDDING).tolist()
+        return values
 
     @property
     def stages_ms(self) -> tuple[float, float, float]:
