@@ -20,6 +20,8 @@ from convserve.results import ModelInfo, Result
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
 
+_CANCEL_SECONDS = 1  # A cancelled call ends at once, unless Python is exiting.
+
 
 class Client:
     """Calls one convserve server, or several in turn. Threads may share it.
@@ -157,10 +159,14 @@ class Client:
                         responses.put(response)
                 responses.put(stream_ended(bulk.address))
             except ConvserveError as error:
-                responses.put(error)
+                # The call is its own exception. In a cycle it could live until Python exits, and
+                # its finalizer would then wait for a lock that a stopped daemon thread holds.
+                call.__traceback__ = error.__cause__ = error.__context__ = None
+                responses.put(error.with_traceback(None))
 
         call = self._stubs.start(replica, "ClassifyStream", send())
-        threading.Thread(target=receive, name="convserve-receive", daemon=True).start()
+        receiver = threading.Thread(target=receive, name="convserve-receive", daemon=True)
+        receiver.start()
         try:
             while bulk.unfinished():
                 if bulk.has_room and responses.empty():
@@ -181,4 +187,5 @@ class Client:
         finally:
             call.cancel()
             more.put(False)
+            receiver.join(_CANCEL_SECONDS)
         return None
