@@ -10,6 +10,8 @@ from sklearn import metrics
 from torch import nn
 
 import convserve
+from convserve.bench import Bench, ClosedLoop
+from convserve.bench.endpoint import Reply, with_tags
 from convserve_models.errors import ModelError
 from convserve_models.export import export_module
 from convserve_models.export.gate import judge
@@ -137,3 +139,24 @@ def test_the_gate_sees_a_single_logit_change():
     )
     expected = torch.distributions.kl_divergence(exact, found).mean().item()
     assert head.divergence(shifted, fp32) == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http", "oip-grpc", "oip-http"])
+def test_bench_judges_tags(bundles, pictures, protocol):
+    with serving(bundles / "final") as server:
+        target = server.http_target if "http" in protocol else server.target
+        bench = Bench(target, "final", protocol=protocol, images=pictures, duration=0.2, warmup=0)
+        report = bench.run(ClosedLoop(2))
+    assert not report.changed_answers
+    if protocol.startswith("oip"):  # It has no class names.
+        assert (report.top1, "Tags need the protocol" in report.warnings[0]) == (None, True)
+    else:
+        assert report.top1 == pytest.approx(metrics.accuracy_score(truth(), by_pytorch() >= 0.5))
+
+
+def test_bench_sees_a_single_logit_change():
+    def reply(probability):
+        return with_tags(Reply(0), [(0, probability)])
+
+    assert reply(0.1).differs_from(reply(0.9))
+    assert not reply(0.499).differs_from(reply(0.501))

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 _NEARLY = 0.8
+_PRESENT, _NEARLY_PRESENT = 0.5, 0.05
 
 
 class Reply(NamedTuple):
@@ -16,6 +17,18 @@ class Reply(NamedTuple):
     served: tuple[str, int, str, str] | None = None  # Model, version, precision, device.
     batch_size: int = 0
     stages_ms: tuple[float, float, float] = (0, 0, 0)  # Queue, decode, inference.
+    # From a sigmoid head. Its `rivals` are then the tags that are near the threshold.
+    tags: frozenset[int] | None = None
+
+    @property
+    def answer(self) -> int | frozenset[int]:
+        return self.best if self.tags is None else self.tags
+
+    def differs_from(self, first: "Reply") -> bool:
+        """Rounding differs with the batch size, and may swap classes that are nearly level."""
+        if self.tags is None or first.tags is None:
+            return self.best != first.best and self.best not in first.rivals
+        return not (self.tags ^ first.tags).issubset(first.rivals)
 
 
 class Failure(NamedTuple):
@@ -41,6 +54,13 @@ class Endpoint(Protocol):
 def reply_of(classes: Sequence[int], probabilities: Sequence[float]) -> Reply:
     """For a protocol that tells no more than the ranked classes."""
     return Reply(classes[0], rivals(zip(classes, probabilities, strict=True)))
+
+
+def with_tags(reply: Reply, scores: Sequence[tuple[int, float]]) -> Reply:
+    """`scores` has every class of a sigmoid head, with its probability."""
+    near = tuple(index for index, score in scores if abs(score - _PRESENT) < _NEARLY_PRESENT)
+    tags = frozenset(index for index, score in scores if score >= _PRESENT)
+    return reply._replace(rivals=near, tags=tags)
 
 
 def rivals(ranked: Iterator[tuple[int, float]]) -> tuple[int, ...]:

@@ -13,20 +13,24 @@ from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.labelled import ImageSet
 
 _CALLS_IN_FLIGHT = 8
+_Answer = int | frozenset[int]  # A class, or a set of tags.
 
 
 @dataclass
 class Judge:
-    truth: dict[Path, int] = field(default_factory=dict)  # Empty without labels that fit.
+    truth: dict[Path, _Answer] = field(default_factory=dict)  # Empty without labels that fit.
     warnings: list[str] = field(default_factory=list)
-    _answers: dict[Path, int | None] = field(default_factory=dict)
+    _answers: dict[Path, _Answer | None] = field(default_factory=dict)
 
     @classmethod
-    async def of(cls, images: ImageSet, endpoint: Endpoint, timeout: float) -> Self:
+    async def of(cls, images: ImageSet, endpoint: Endpoint, tagging: bool, timeout: float) -> Self:
         if not any(images.labels):
             return cls()
+        names = await endpoint.class_names(timeout)
+        if tagging and not names:
+            return cls(warnings=["Top-1 is not checked. Tags need the protocol grpc or http."])
         try:
-            classes = images.classes(await endpoint.class_names(timeout))
+            classes = images.tags(names) if tagging and names else images.classes(names)
         except DatasetError as error:
             return cls(warnings=[f"Top-1 is not checked. {error}"])
         return cls(dict(zip(images.paths, classes, strict=True)))
@@ -45,7 +49,7 @@ class Judge:
                     outcome := found if isinstance(found, Failure) else found[0], Failure
                 ):
                     failures.append(f"{path}: {outcome.message}")
-                self._answers[path] = None if isinstance(outcome, Failure) else outcome.best
+                self._answers[path] = None if isinstance(outcome, Failure) else outcome.answer
 
         async with endpoint.connect() as send:
             await asyncio.gather(*(caller() for _ in range(_CALLS_IN_FLIGHT)))
@@ -55,7 +59,7 @@ class Judge:
                 f"{failures[0]}"
             )
 
-    def marks(self, under_load: Mapping[Path, int]) -> list[bool]:
+    def marks(self, under_load: Mapping[Path, _Answer]) -> list[bool]:
         """Whether each image was right, for those that have an answer from either source."""
         answers = {**self._answers, **under_load}
         return [answers[path] == truth for path, truth in self.truth.items() if path in answers]

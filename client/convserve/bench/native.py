@@ -3,16 +3,17 @@
 import contextlib
 import json
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 from urllib.parse import quote
 
 import grpc
 
 from convserve._transport import wire
 from convserve._transport.route import Route
-from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, rivals
+from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, rivals, with_tags
 from convserve.bench.transports import grpc_method, http_path
-from convserve.classes import ALL_CLASSES, WHITE_DOT, in_class_order
+from convserve.classes import ALL_CLASSES, WHITE_DOT, in_class_order, is_tagger
 from convserve.errors import InvalidImageError
 from convserve_proto import DEFAULT_TOP_K, MAX_MESSAGE_BYTES, SERVICE_NAME
 from convserve_proto.v1 import classifier_pb2 as pb
@@ -30,10 +31,19 @@ class GrpcEndpoint:
     version: int | None
     batched: bool
     pixels: int | None = None  # The side of square RGB pixels, if that is what images are.
+    tagging: bool = False  # Every class is then asked for.
+
+    async def with_head(self, timeout: float) -> Self:
+        async with grpc_method(self.route, f"/{SERVICE_NAME}/ListModels") as call:
+            response = await call(b"", timeout)
+        if isinstance(response, Failure):  # The first real call reports it.
+            return self
+        models = pb.ListModelsResponse.FromString(response).models
+        return replace(self, tagging=is_tagger(models, self.model, self.version))
 
     def encode(self, images: Sequence[bytes]) -> bytes:
         query, messages = (
-            pb.Query(model=self.model, version=self.version),
+            pb.Query(model=self.model, version=self.version, top_k=ALL_CLASSES * self.tagging),
             [self._message(data) for data in images],
         )
         request = (
@@ -67,11 +77,11 @@ class GrpcEndpoint:
             if isinstance(response := await call(request, timeout), Failure):
                 return response
             if not self.batched:
-                return [_reply(pb.Classification.FromString(response))]
+                return [_reply(pb.Classification.FromString(response), self.tagging)]
             return [
                 Failure(_STATUS_NAMES[outcome.error.code], outcome.error.message)
                 if outcome.HasField("error")
-                else _reply(outcome.classification)
+                else _reply(outcome.classification, self.tagging)
                 for outcome in pb.ClassifyBatchResponse.FromString(response).outcomes
             ]
 
@@ -85,6 +95,18 @@ class HttpEndpoint:
     route: Route
     model: str
     version: int | None
+    tagging: bool = False
+
+    async def with_head(self, timeout: float) -> Self:
+        async with http_path(self.route, "/v1/models") as call:
+            response = await call(None, timeout, {})
+        if isinstance(response, Failure):
+            return self
+        models = [
+            pb.ModelInfo(name=each["name"], version=each["version"], head=each.get("head"))
+            for each in json.loads(response[0])["models"]
+        ]
+        return replace(self, tagging=is_tagger(models, self.model, self.version))
 
     def encode(self, images: Sequence[bytes]) -> bytes:
         if len(images) != 1:
@@ -96,9 +118,11 @@ class HttpEndpoint:
         async def send(request: bytes, timeout: float) -> Outcomes:
             if isinstance(response := await call(request, timeout, {}), Failure):
                 return response
-            return [_reply(_from_json(response[0]))]
+            return [_reply(_from_json(response[0]), self.tagging)]
 
-        async with http_path(self.route, self._path(DEFAULT_TOP_K)) as call:
+        async with http_path(
+            self.route, self._path(ALL_CLASSES if self.tagging else DEFAULT_TOP_K)
+        ) as call:
             yield send
 
     async def class_names(self, timeout: float) -> list[str] | None:
@@ -129,12 +153,15 @@ def _names(message: pb.Classification) -> list[str]:
     return in_class_order((each.index, each.label) for each in message.predictions)
 
 
-def _reply(message: pb.Classification) -> Reply:
+def _reply(message: pb.Classification, tagging: bool) -> Reply:
     best, timing = message.predictions[0], message.timing
-    return Reply(
+    reply = Reply(
         best.index,
         rivals((p.index, p.probability) for p in message.predictions),
         (message.model, message.version, message.precision, message.device),
         message.batch_size,
         (timing.queue_ms, timing.decode_ms, timing.inference_ms),
     )
+    if tagging:
+        return with_tags(reply, [(each.index, each.probability) for each in message.predictions])
+    return reply

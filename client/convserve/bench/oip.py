@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from convserve._transport import wire
 from convserve._transport.route import Route
-from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, reply_of
+from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, reply_of, with_tags
 from convserve.bench.transports import grpc_method, http_path
 from convserve.bench.workload import imagenet_tensor
 from convserve.errors import ConvserveError
@@ -91,14 +91,14 @@ class OipEndpoint:
         async def over_grpc(request: bytes, timeout: float) -> Outcomes:
             if isinstance(response := await infer(request[2:], timeout), Failure):
                 return response
-            return _replies(_grpc_outputs(response), int.from_bytes(request[:2]))
+            return _replies(*_grpc_outputs(response), int.from_bytes(request[:2]))
 
         async def over_http(request: bytes, timeout: float) -> Outcomes:
             text, raw = byte_tensors.unpack(memoryview(request)[2:], 2) or (b"", b"")
             response = await post(text + raw, timeout, {OIP_HEADER_LENGTH: str(len(text))})
             if isinstance(response, Failure):
                 return response
-            return _replies(_http_outputs(*response), int.from_bytes(request[:2]))
+            return _replies(*_http_outputs(*response), int.from_bytes(request[:2]))
 
         if self.over_http:
             async with http_path(
@@ -140,7 +140,8 @@ async def _http_inputs(
         return Failure("UNIMPLEMENTED", "It sent no model metadata.")
 
 
-def _grpc_outputs(response: bytes) -> _Outputs:
+def _grpc_outputs(response: bytes) -> tuple[_Outputs, str]:
+    """With the head, which only convserve names."""
     message, outputs = pb.InferResponse.FromString(response), _Outputs()
     for number, tensor in enumerate(message.outputs):
         if code := _ARRAY_CODES.get(tensor.datatype):
@@ -153,26 +154,28 @@ def _grpc_outputs(response: bytes) -> _Outputs:
                     typed.fp32_contents or typed.int_contents or typed.int64_contents,
                 )
             )
-    return outputs
+    return outputs, message.parameters["head"].string_param
 
 
-def _http_outputs(text: bytes, binary: bytes) -> _Outputs:
-    outputs = _Outputs()
-    for tensor in json.loads(text)["outputs"]:
+def _http_outputs(text: bytes, binary: bytes) -> tuple[_Outputs, str]:
+    response, outputs = json.loads(text), _Outputs()
+    for tensor in response["outputs"]:
         size = (tensor.get("parameters") or {}).get("binary_data_size", 0)
         raw, binary = binary[:size], binary[size:]
         if code := _ARRAY_CODES.get(tensor["datatype"]):
             outputs.append((tensor["datatype"], array(code, raw) if size else tensor["data"]))
-    return outputs
+    return outputs, (response.get("parameters") or {}).get("head", "")
 
 
-def _replies(outputs: _Outputs, images: int) -> Outcomes:
+def _replies(outputs: _Outputs, head: str, images: int) -> Outcomes:
     """An integer output is taken for ranked classes, and a float one for scores."""
     classes = next((values for kind, values in outputs if kind != "FP32"), ())
     scores = next((values for kind, values in outputs if kind == "FP32"), ())
     if not (width := len(classes or scores) // images):
         return Failure("UNKNOWN", "The response has no FP32, INT32 or INT64 output.")
     rows = [slice(start, start + width) for start in range(0, width * images, width)]
+    if head == "sigmoid":
+        return [with_tags(Reply(0), [*enumerate(scores[row])]) for row in rows]
     if not classes:
         return [_from_scores(list(scores[row])) for row in rows]
     if len(scores) == len(classes):

@@ -83,11 +83,13 @@ class Bench:
             self._endpoint = target
         elif protocol == "grpc":
             route = Route(target, tls, api_key)
-            self._endpoint = GrpcEndpoint(route, model, version, images_per_call > 1, pixels)
+            endpoint = GrpcEndpoint(route, model, version, images_per_call > 1, pixels)
+            self._endpoint = _wait_for(endpoint.with_head(timeout))
         elif not model or pixels:
             raise ValueError(f"The protocol {protocol} needs a model's name, and takes no pixels.")
         elif protocol == "http":
-            self._endpoint = HttpEndpoint(Route(target, tls, api_key), model, version)
+            plain = HttpEndpoint(Route(target, tls, api_key), model, version)
+            self._endpoint = _wait_for(plain.with_head(timeout))
         else:
             route, over_http = Route(target, tls, api_key), protocol == "oip-http"
             pinned = str(version or "")
@@ -109,7 +111,8 @@ class Bench:
             if (size := size + len(request)) > _MAX_REQUEST_BYTES:
                 break
         self._reference = _wait_for(self._reference_answers())
-        self._judge = _wait_for(Judge.of(image_set, self._endpoint, timeout))
+        tagging = any(reply.tags is not None for reply in self._reference.values())
+        self._judge = _wait_for(Judge.of(image_set, self._endpoint, tagging, timeout))
         if judge_all:
             _wait_for(self._judge.ask_about_all(self._endpoint, pixels, timeout))
 

@@ -22,7 +22,7 @@ def summarise(
     seconds: float,
 ) -> Report:
     """`seconds` is how long was measured, which is short of the duration after Ctrl-C."""
-    marks = judge.marks({samples[n].path: reply.best for n, reply in tally.answers.items()})
+    marks = judge.marks({samples[n].path: reply.answer for n, reply in tally.answers.items()})
     arrived = sum(part.answers for part in tally.slices.values())
     return Report(
         load=str(load),

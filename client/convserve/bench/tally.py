@@ -108,9 +108,7 @@ class Tally:
             self._note_stages(replies, (done - due) * 1e3, (sent - due) * 1e3)
 
     def note_answer(self, sample: int, reply: Reply) -> None:
-        first = self.answers.setdefault(sample, reply)
-        # Rounding differs with the batch size, and may swap classes that are nearly level.
-        if reply.best != first.best and reply.best not in first.rivals:
+        if reply.differs_from(self.answers.setdefault(sample, reply)):
             self.changed.add(sample)
 
     def _note_stages(self, replies: list[Reply], latency_ms: float, lateness_ms: float) -> None:

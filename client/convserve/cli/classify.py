@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from convserve import ModelInfo, Result
-from convserve.classes import ALL_CLASSES
+from convserve import Result
+from convserve.classes import ALL_CLASSES, is_tagger
 from convserve.cli import options
 from convserve.cli.classify_csv import CsvReport
 from convserve.cli.classify_display import JsonReport, TableReport
@@ -93,7 +93,9 @@ def classify(
             reports.append(TableReport(files))
 
         classifier, started = stack.enter_context(place.open()), time.perf_counter()
-        tagging = bool(table) and _is_tagger(classifier.list_models(timeout=timeout), place)
+        tagging = bool(table) and is_tagger(
+            classifier.list_models(timeout=timeout), place.model, place.version
+        )
         outcomes = classifier.classify_many(
             files,
             place.model,
@@ -131,13 +133,6 @@ def classify(
         raise click.ClickException(f"{failed} could not be classified. {csv} has the reasons.")
     if failed:
         raise click.ClickException(f"{failed} could not be classified.")
-
-
-def _is_tagger(models: Sequence[ModelInfo], place: Place) -> bool:
-    chosen = [
-        m for m in models if place.model in (None, m.name) and place.version in (None, m.version)
-    ]
-    return bool(chosen) and chosen[-1].head == "sigmoid"
 
 
 def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:

@@ -65,6 +65,8 @@ class Endpoint:
     def facts(self, outcomes: list[Outcome]) -> dict[str, str]:
         """A response's parameters."""
         facts = {"precision": self.model.precision, "device": self.model.device}
+        if self.model.head != "softmax":
+            facts["head"] = self.model.head
         if self.model.has_draft:
             drafted = (isinstance(each, Served) and each.answer.draft for each in outcomes)
             facts["draft"] = ",".join("true" if each else "false" for each in drafted)
