@@ -17,6 +17,7 @@ EXTRAS = {
     "onnx": ("onnx", "yaml"),
     "torchvision": (*_EXPORT, "torchvision"),
     "timm": (*_EXPORT, "timm"),
+    "transformers": (*_EXPORT, "torchvision", "transformers"),
 }
 
 
@@ -46,7 +47,7 @@ def check_device(device: str) -> str:
 class ModelSpec(NamedTuple):
     """The MODEL of `convserve export`."""
 
-    kind: Literal["zoo", "timm", "torchvision", "factory", "onnx"]
+    kind: Literal["zoo", "timm", "torchvision", "transformers", "factory", "onnx", "program"]
     target: str  # What its source needs to find it.
     name: str  # The bundle's, unless the user gives one.
     extra: str  # What has to be installed to read it.
@@ -56,6 +57,12 @@ def parse_model(text: str) -> ModelSpec:
     name = re.split("[:/]", text)[-1]
     if text.lower().endswith(".onnx"):
         return ModelSpec("onnx", text, Path(text).stem, "onnx")
+    if text.lower().endswith(".pt2"):
+        return ModelSpec("program", text, Path(text).stem, "export")
+    if text.startswith("hf:"):
+        return ModelSpec("transformers", text.removeprefix("hf:"), name, "transformers")
+    if Path(text, "config.json").is_file():
+        return ModelSpec("transformers", text, Path(text).resolve().name, "transformers")
     if text.startswith("torchvision:"):
         return ModelSpec("torchvision", name, name, "torchvision")
     if text.startswith("timm:"):

@@ -150,7 +150,9 @@ def test_unknown_models(model, message):
 
 @given(
     st.sampled_from(sorted(PRESETS)),
-    st.sampled_from(["", "--size 40x56", "--interpolation bicubic", "--squash"]),
+    st.sampled_from(
+        ["", "--size 40x56", "--interpolation bicubic", "--squash", "--crop-rounding down"]
+    ),
     st.lists(st.floats(0.001, 1), min_size=6, max_size=6),
     st.booleans(),
 )

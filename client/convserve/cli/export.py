@@ -54,6 +54,11 @@ def numbers(text: str) -> tuple[float, ...]:
     metavar="N",
     help="Scale the shorter side to this, and crop the centre.",
 )
+@click.option(
+    "--crop-rounding",
+    type=click.Choice(["nearest", "down"]),
+    help="Of the crop's offset: nearest as in torchvision, or down as in transformers.",
+)
 @click.option("--squash", is_flag=True, help="Scale the whole picture, whatever its shape.")
 @click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="For scaling.")
 @click.option("--channels", type=click.Choice([1, 3]), help="Grey or colour.")
@@ -71,7 +76,7 @@ def numbers(text: str) -> tuple[float, ...]:
     "--head",
     type=click.Choice(["softmax", "sigmoid"]),
     help="softmax gives one class for each picture, and sigmoid any number of tags. By default "
-    "softmax, unless the network ends in a sigmoid or gives one score.",
+    "softmax, unless the network's last layer or its configuration shows a sigmoid.",
 )
 @click.option(
     "--calibrate",
@@ -130,8 +135,11 @@ def export(
       a zoo name       lenet5, alexnet, vgg16, resnet18, resnet50,
                        mobilenet_v2 or efficientnet_b0
       timm:NAME        any of timm's models
-      torchvision:NAME one of its classifiers, with your --weights
+      torchvision:NAME one of torchvision's classifiers
+      hf:OWNER/NAME    a transformers model on the Hugging Face Hub
+      FOLDER           one that save_pretrained wrote
       MODULE:FACTORY   your function that returns an nn.Module
+      FILE.pt2         a program from torch.export.save
       FILE.onnx        a classifier that is exported already
     """
     if min_agreement is not None and not calibrate:

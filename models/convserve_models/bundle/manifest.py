@@ -28,6 +28,8 @@ class Preprocessing(Struct, frozen=True, kw_only=True):
     # digit: find the ink, and frame it as MNIST does.
     fit: Literal["crop", "squash", "digit"]
     shorter_side: Side | None = None
+    # Of the crop's offset: to the nearest even in torchvision, and down in transformers.
+    crop_rounding: Literal["nearest", "down"] = "nearest"
     interpolation: Literal["bilinear", "bicubic"]
     mean: tuple[float, ...]
     std: tuple[float, ...]

@@ -124,7 +124,7 @@ def export_bundle(
         model, names = classifier.network.to_onnx(preprocessing), classifier.labels
         last_step = make_plain(model, len(names), classifier.bgr)
         writer = BundleWriter(
-            folder, classifier, choose_head(head, last_step, len(names), progress)
+            folder, classifier, choose_head(head, classifier.head, last_step, len(names), progress)
         )
         small = _open_draft(draft, writer, Path(scratch), progress) if draft else None
         samples = calibrate and split_samples(

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from convserve_models.bundle import sha256_of
-from convserve_models.bundle.manifest import Preprocessing, Provenance
+from convserve_models.bundle.manifest import HeadName, Preprocessing, Provenance
 from convserve_models.errors import ModelError, summary
 from convserve_models.export.preprocessing import PreprocessingOptions
 from convserve_models.inference.session import Floats
@@ -46,6 +46,7 @@ class Classifier:
     labels: list[str]
     source: Provenance
     bgr: bool = False  # The network takes blue first. The bundle takes RGB all the same.
+    head: HeadName | None = None  # As the source's own configuration states it.
     from_timm: bool = False  # So it may have learned folders in timm's order.
     # Both were made for these very weights and this preprocessing.
     int8_recipe_file: Path | None = None

@@ -11,15 +11,20 @@ _MEANINGS = {
 
 
 def choose_head(
-    asked: HeadName | None, last_step: HeadName | None, classes: int, progress: Progress
+    asked: HeadName | None,
+    stated: HeadName | None,
+    last_step: HeadName | None,
+    classes: int,
+    progress: Progress,
 ) -> HeadName:
-    """`last_step` is the function that was cut off the network's end, if one was."""
+    """`stated` is from the source's configuration, and `last_step` was cut off its end."""
     shown = last_step or ("sigmoid" if classes == 1 else None)
     if not shown:
-        head = asked or "softmax"
+        head = asked or stated or "softmax"
+        reason = ", as the model's configuration says" if head == stated else ""
         other = "sigmoid" if head == "softmax" else "softmax"
         progress.say(
-            f"Head: {head}, {_MEANINGS[head]}. For {_MEANINGS[other]}, use --head {other}."
+            f"Head: {head}, {_MEANINGS[head]}{reason}. For {_MEANINGS[other]}, use --head {other}."
         )
         return head
     reason = f"the network ends in a {last_step}" if last_step else "the network gives one score"

@@ -18,6 +18,7 @@ class PreprocessingOptions:
     preset: str | None = None
     size: tuple[int, int] | None = None  # Height and width.
     shorter_side: int | None = None
+    crop_rounding: str | None = None
     squash: bool = False
     interpolation: str | None = None
     channels: int | None = None
@@ -77,7 +78,9 @@ class PreprocessingOptions:
             fit, shorter_side = "crop", self.shorter_side
         elif shorter_side:  # The crop keeps its share of the picture.
             shorter_side = round(shorter_side * max(height, width) / max(base.height, base.width))
-        return {"height": height, "width": width, "fit": fit, "shorter_side": shorter_side}
+        rounding = (self.crop_rounding or base.crop_rounding) if shorter_side else "nearest"
+        placing = {"fit": fit, "shorter_side": shorter_side, "crop_rounding": rounding}
+        return {"height": height, "width": width, **placing}
 
     def _per_channel(
         self, given: tuple[float, ...] | None, otherwise: tuple[float, ...], channels: int
@@ -98,6 +101,7 @@ def as_options(recipe: Preprocessing, bgr: bool = False) -> str:
         "squash": "--squash",
         "digit": "--preprocess digit",
     }[recipe.fit]
+    fit += " --crop-rounding down" * (recipe.crop_rounding == "down")
     mean, std = (
         ",".join(repr(float(value)).removesuffix(".0") for value in values[:: -1 if bgr else 1])
         for values in (recipe.mean, recipe.std)

@@ -135,8 +135,12 @@ class BundleWriter:
         for precision, variant in self.variants.items():
             if not (file := self.folder / variant.known_logits).exists():
                 np.save(file, self.predictor(precision).run_each(pixels)[LOGITS])
+        plain = (self.head_name, self.classifier.preprocessing.crop_rounding) == (
+            "softmax",
+            "nearest",
+        )
         manifest = Manifest(
-            format_version=1 if self.head_name == "softmax" else 2,
+            format_version=1 if plain else 2,
             name=name,
             source=self.classifier.source,
             preprocessing=self.classifier.preprocessing,

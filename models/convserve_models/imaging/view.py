@@ -59,7 +59,9 @@ def view_of(width: int, height: int, recipe: Preprocessing) -> View:
         assert recipe.shorter_side is not None
         resized = recipe.shorter_side * side // min(width, height)
         scale = side / resized
-        return Span(round((resized - size) / 2) * scale, size * scale, size)
+        margin = resized - size
+        offset = margin // 2 if recipe.crop_rounding == "down" else round(margin / 2)
+        return Span(offset * scale, size * scale, size)
 
     return View(centre(width, recipe.width), centre(height, recipe.height), recipe.interpolation)
 

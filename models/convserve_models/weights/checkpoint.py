@@ -24,8 +24,7 @@ TORCHSCRIPT_CURE = (
 # By a file that their archive holds.
 _PROGRAMS = {
     "constants.pkl": f"TorchScript, which holds code as well as weights. {TORCHSCRIPT_CURE}",
-    "archive_format": "a torch.export program. Export it as MODULE:FACTORY, with a factory that "
-    "returns torch.export.load(FILE).module().",
+    "archive_format": "a torch.export program. Name it FILE.pt2, and give it as MODEL.",
 }
 
 State = dict[str, Tensor]

@@ -14,6 +14,14 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
         from convserve_models.export.sources.onnx_file import onnx_classifier
 
         return onnx_classifier(Path(model.target), options, progress)
+    if model.kind == "program":
+        from convserve_models.export.sources.saved_program import program_classifier
+
+        return program_classifier(Path(model.target), options, progress)
+    if model.kind == "transformers" and model.target not in ZOO:
+        from convserve_models.export.sources.transformers_hub import transformers_classifier
+
+        return transformers_classifier(model.target, options, progress)
     if model.kind == "timm":
         from convserve_models.export.sources.timm_hub import timm_classifier
 
@@ -32,6 +40,6 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
         return zoo_classifier(model.target, options, progress)
     raise ModelError(
         f"The zoo has no model {model.target!r}. It has {', '.join(ZOO)}. For another, use "
-        "timm:NAME, torchvision:NAME, MODULE:FACTORY or FILE.onnx. A checkpoint goes with any but "
-        "the last, as --weights."
+        "timm:NAME, torchvision:NAME, MODULE:FACTORY, hf:OWNER/NAME, a save_pretrained folder, "
+        "FILE.pt2 or FILE.onnx. A checkpoint goes with a zoo name or the first three, as --weights."
     )

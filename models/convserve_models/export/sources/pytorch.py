@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -48,44 +49,51 @@ class TorchNetwork:
         return digest.hexdigest()
 
     def run(self, image: Floats) -> Floats:
-        with torch.no_grad():
-            answer = self.module(torch.tensor(image))  # A copy, which the module may change.
-        if not isinstance(answer, torch.Tensor):
-            raise ModelError(
-                f"The network returns a {type(answer).__name__}. Wrap it in a module that returns "
-                "only the tensor of class scores."
-            )
-        return answer.numpy()
+        return scores_of(self.module, image)
 
     def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
         write_layers(self.module, recipe.shape, folder)
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
         example = torch.zeros(2, recipe.channels, recipe.height, recipe.width)  # 1 would be frozen.
-        try:
-            with _quiet_exporter():
-                program = torch.onnx.export(
-                    self.module,
-                    (example,),
-                    input_names=["input"],
-                    output_names=["logits"],
-                    dynamic_shapes=({0: "batch"},),
-                    opset_version=OPSET,
-                    verbose=False,
-                )
-        except torch.onnx.OnnxExporterError as error:
-            advice = (
-                "ONNX lacks that operator, at least with these arguments. Replace the layer with "
-                "one that does the same, such as MaxPool2d for AdaptiveMaxPool2d."
-                if type(error).__name__ == "ConversionError"
-                else "Look for steps that depend on a tensor's values or on the batch size."
+        return as_onnx(self.module, args=(example,), dynamic_shapes=({0: "batch"},))
+
+
+def scores_of(module: torch.nn.Module, images: Floats) -> Floats:
+    with torch.no_grad():
+        answer = _logits_of(module(torch.tensor(images)))  # A copy, which the module may change.
+    if not isinstance(answer, torch.Tensor):
+        raise ModelError(
+            f"The network returns a {type(answer).__name__}. Wrap it in a module that returns "
+            "only the tensor of class scores."
+        )
+    return answer.numpy()
+
+
+def as_onnx(
+    network: torch.nn.Module | torch.export.ExportedProgram, **tracing: Any
+) -> onnx.ModelProto:
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                network,
+                input_names=["input"],
+                output_names=["logits"],
+                opset_version=OPSET,
+                verbose=False,
+                **tracing,
             )
-            raise ModelError(
-                f"PyTorch can't export the network: {summary(error)}. {advice}"
-            ) from error
-        assert program is not None
-        model: onnx.ModelProto = program.model_proto
-        return model
+    except torch.onnx.OnnxExporterError as error:
+        advice = (
+            "ONNX lacks that operator, at least with these arguments. Replace the layer with "
+            "one that does the same, such as MaxPool2d for AdaptiveMaxPool2d."
+            if type(error).__name__ == "ConversionError"
+            else "Look for steps that depend on a tensor's values or on the batch size."
+        )
+        raise ModelError(f"PyTorch can't export the network: {summary(error)}. {advice}") from error
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
+    return model
 
 
 def _logits_of(answer: object) -> object:

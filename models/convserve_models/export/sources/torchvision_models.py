@@ -1,12 +1,13 @@
-"""One of torchvision's architectures, with the user's weights."""
+"""One of torchvision's architectures, with its published weights or the user's."""
 
 import warnings
 
 import torchvision
 from torch import nn
 
-from convserve_models.errors import ModelError
-from convserve_models.export.classifier import Classifier, SourceOptions, own_source
+from convserve_models.bundle.manifest import Preprocessing, Provenance
+from convserve_models.errors import ModelError, summary
+from convserve_models.export.classifier import NOT_STATED, Classifier, SourceOptions, own_source
 from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
 from convserve_models.weights.checkpoint import read_checkpoint
@@ -20,13 +21,13 @@ def torchvision_classifier(name: str, options: SourceOptions, progress: Progress
             f"torchvision has no classifier {name!r}. Check it against "
             "torchvision.models.list_models(torchvision.models)."
         )
+    if not options.weights:
+        return _published(name, title, options, progress)
     if name in ("googlenet", "inception_v3"):
         raise ModelError(
             f"{title} changes its input if training began from published weights, and a checkpoint "
             "does not say so. Export it as MODULE:FACTORY, with the transform_input that it had."
         )
-    if not options.weights:
-        raise ModelError(f"{title} needs --weights. For published ones, use the zoo or timm:NAME.")
     recipe = options.preprocessing.resolve(None, str(options.weights))
 
     def create(classes: int) -> nn.Module:
@@ -38,3 +39,34 @@ def torchvision_classifier(name: str, options: SourceOptions, progress: Progress
     state = find_state(checkpoint, create(2), title, progress)
     network = TorchNetwork(load_state(create(count_classes(state, create)), state, title))
     return options.classifier(network, recipe, own_source(title, options.weights))
+
+
+def _published(name: str, title: str, options: SourceOptions, progress: Progress) -> Classifier:
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    progress.say(f"No --weights: taking torchvision's {weights}.")
+    try:
+        network = TorchNetwork(torchvision.models.get_model(name, weights=weights, progress=False))
+    except (OSError, RuntimeError) as error:
+        raise ModelError(
+            f"The weights could not be fetched from {weights.url}: {summary(error)}. Check the "
+            "network connection, or copy the file here and give it as --weights."
+        ) from error
+    transform = weights.transforms()
+    known = Preprocessing(
+        height=transform.crop_size[0],
+        width=transform.crop_size[0],
+        channels=3,
+        fit="crop",
+        shorter_side=transform.resize_size[0],
+        interpolation=transform.interpolation.value,
+        mean=tuple(transform.mean),
+        std=tuple(transform.std),
+    )
+    source = Provenance(
+        architecture=title,
+        weights=weights.url,
+        weights_sha256=network.checksum(),
+        licence=NOT_STATED,
+    )
+    recipe = options.preprocessing.resolve(known, title)
+    return options.classifier(network, recipe, source, weights.meta["categories"])
