@@ -31,11 +31,20 @@ def best(results: Iterable[Result]) -> np.ndarray:
 
 @torch.inference_mode()
 def by_timm(model: str, photos: Iterable[Path]) -> np.ndarray:
+    """Each photo's probabilities."""
     name = ZOO[model].weights.repository.removeprefix("timm/")
     network = timm.create_model(name, checkpoint_path=fetch_published(ZOO[model])).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=network))
     images = (ImageOps.exif_transpose(Image.open(photo)).convert("RGB") for photo in photos)
-    return np.array([int(network(transform(image)[None]).argmax()) for image in images])
+    return np.array([network(transform(image)[None])[0].softmax(0).numpy() for image in images])
+
+
+def probability_gaps(results: Iterable[Result], expected: np.ndarray) -> list[float]:
+    """For each photo, the largest difference among the classes that were returned."""
+    return [
+        max(abs(each.probability - row[each.index]) for each in result.predictions)
+        for result, row in zip(results, expected, strict=True)
+    ]
 
 
 def main() -> None:
@@ -49,8 +58,9 @@ def main() -> None:
 
     print("| Model | Precision | Right | Same top-1 | 95% interval | Passed on |")
     print("|---|---|---:|---:|---:|---:|")
+    gaps = {}
     for model in arguments.models:
-        reference = by_timm(model, photos)
+        reference = (probabilities := by_timm(model, photos)).argmax(axis=1)
         for precision in ("fp32", "fast", "fastest")[: 3 if ZOO[model].draft_file.exists() else 2]:
             results = served(model, precision, photos)
             assert {r.precision for r in results} == {"fp32" if precision == "fp32" else "int8"}
@@ -61,7 +71,12 @@ def main() -> None:
             cells += f"{low:.1%} to {high:.1%}", f"{passed_on:.0%}" * (precision == "fastest")
             print("|", " | ".join(map(str, cells)), "|", flush=True)
             if precision == "fp32":
-                reference = best(results)
+                reference, gaps[model] = best(results), probability_gaps(results, probabilities)
+
+    print("\n| Model | Median | 99th percentile | Largest |\n|---|---:|---:|---:|")
+    for model, each in gaps.items():
+        cells = (f"{gap:.4f}" for gap in np.percentile(each, [50, 99, 100]))
+        print("|", " | ".join([model, *cells]), "|")
 
     digits, labels = read_mnist(data / "mnist", "t10k")
     for title, images in (("as they are", digits), ("dark on light", 255 - digits)):

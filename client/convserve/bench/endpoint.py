@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
+from convserve_proto import TAG_THRESHOLD
+
 _NEARLY = 0.8
-_PRESENT, _NEARLY_PRESENT = 0.5, 0.05
+_NEARLY_PRESENT = 0.05
 
 
 class Reply(NamedTuple):
@@ -58,8 +60,8 @@ def reply_of(classes: Sequence[int], probabilities: Sequence[float]) -> Reply:
 
 def with_tags(reply: Reply, scores: Sequence[tuple[int, float]]) -> Reply:
     """`scores` has every class of a sigmoid head, with its probability."""
-    near = tuple(index for index, score in scores if abs(score - _PRESENT) < _NEARLY_PRESENT)
-    tags = frozenset(index for index, score in scores if score >= _PRESENT)
+    near = tuple(index for index, score in scores if abs(score - TAG_THRESHOLD) < _NEARLY_PRESENT)
+    tags = frozenset(index for index, score in scores if score >= TAG_THRESHOLD)
     return reply._replace(rivals=near, tags=tags)
 
 
