@@ -12,13 +12,16 @@ protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 pin = $(BIN)/uv pip compile --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_28 --constraints .venv/torch.txt pyproject.toml
 
-.PHONY: demo test lint benchmark interfaces soak accuracy proto check-proto int8-recipes pins
+.PHONY: demo test test-standins lint benchmark interfaces soak accuracy proto check-proto int8-recipes pins
 
 demo: .venv/installed-cpu,export
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+test-standins: .venv-standins/installed
+	$(BIN)/pytest tests/standins/test_provider.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -64,6 +67,14 @@ pins: .venv/installed-dev
 .venv-proto/installed: Makefile
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/pip install --quiet $(OLDEST)
+	touch $@
+
+# onnxruntime-gpu can't share a folder with onnxruntime. Of the other two, only headers are used.
+.venv-standins/installed: .venv/installed-dev tests/standins/libraries.py tests/standins/nvidia.c
+	rm -rf .venv-standins
+	$(BIN)/pip install --quiet --no-deps --target .venv-standins \
+		$$(grep '^onnxruntime-gpu' deploy/pins/cuda.txt) nvidia-cuda-runtime nvidia-cuda-crt
+	$(BIN)/python tests/standins/libraries.py .venv-standins
 	touch $@
 
 .venv-peers/installed: benchmarks/peers/requirements.txt

@@ -31,8 +31,7 @@ def serve(settings: Settings, devices: type[Devices] = Devices) -> None:
     """Returns after SIGINT or SIGTERM. Raises ServeError or ModelError if it fails."""
 
     async def run() -> None:
-        chosen = settings.device, settings.precision, usable_cores(), settings.cuda_fast_path
-        await _App(settings, devices(*chosen)).run()
+        await _App(settings, devices(settings.device, settings.precision, usable_cores())).run()
 
     uvloop.run(run())
 

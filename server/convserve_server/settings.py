@@ -16,7 +16,6 @@ class Settings:
     http_port: int | None  # None is the usual port or, if that is taken, a free one.
     device: str  # auto, cpu, cuda or cuda:N.
     precision: str
-    cuda_fast_path: bool
     max_queue: int
     drain_delay: float
     drain_timeout: float

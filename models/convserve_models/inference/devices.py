@@ -9,14 +9,13 @@ import onnxruntime
 from convserve_models.bundle import Bundle
 from convserve_models.errors import ModelError
 from convserve_models.imaging.pool import IN_THREAD, DecoderPool
+from convserve_models.inference import cuda
 from convserve_models.inference.cpu import CpuEngine
-from convserve_models.inference.cuda.fast import open_fast_path
-from convserve_models.inference.cuda.plain import CudaEngine
+from convserve_models.inference.cuda.provider import CUDA, UnsuitedNetworkError
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.engine import Decoder, Engine, ImageDecoder, TensorStacker
 from convserve_models.inference.network import Network
 from convserve_models.inference.predictor import Predictor
-from convserve_models.inference.session import CUDA
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +37,11 @@ class Devices:
 
     driver = Path("/dev/nvidiactl")  # It exists where there is a GPU.
 
-    def __init__(
-        self, device: str, precision: str, cores: int, cuda_fast_path: bool = False
-    ) -> None:
+    def __init__(self, device: str, precision: str, cores: int) -> None:
         self._kind, _, index = device.partition(":")
         self._gpu, self._fast = int(index or 0), precision != "fp32"
         self._drafted = precision == "fastest"
-        self._cuda_fast_path, self.cores = cuda_fast_path, cores
+        self.cores = cores
         self._pool = DecoderPool(limit=cores)
 
     def open(self, bundle: Bundle) -> Predictor:
@@ -88,7 +85,7 @@ class Devices:
         engine: Engine = (
             CpuEngine.tuned(network, self.cores)
             if beside.engine.device == "cpu"
-            else CudaEngine.on_gpu(network, self._gpu, self.cores)
+            else cuda.open_engine(network, self._gpu)
         )
         return _checked(network, TensorStacker(), engine)
 
@@ -103,14 +100,16 @@ class Devices:
             raise _NoCudaError(f"{cause}. {_REINSTALL}.")
         network, recipe = self._network(bundle, "cuda"), bundle.manifest.preprocessing
         try:
-            if self._cuda_fast_path:
-                parts = open_fast_path(network, recipe, self._gpu, self.cores, self._pool)
-                return _checked(network, *parts)
-            engine = CudaEngine.on_gpu(network, self._gpu, self.cores)
-            return _checked(network, ImageDecoder(recipe, self._pool), engine)
+            engine = cuda.open_engine(network, self._gpu)
+            decoder = cuda.open_decoder(
+                recipe, network.precision, self._gpu, self.cores, self._pool
+            )
+            return _checked(network, decoder, engine)
+        except UnsuitedNetworkError as error:
+            raise _NoCudaError(str(error)) from error
         except ImportError as error:
             raise _NoCudaError(f"A library is missing ({error}). {_REINSTALL}.") from error
-        except Exception as error:  # Three libraries, whose errors share no base class.
+        except Exception as error:  # The libraries' errors share no base class.
             raise _NoCudaError(
                 f"{str(error).rstrip('.')}. Check that `nvidia-smi` shows GPU {self._gpu}, with "
                 "free memory and a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not "

@@ -63,9 +63,8 @@ class Predictor:
     def check_embeddings(self, name: str) -> None:
         if EMBEDDING not in self.engine.outputs:
             raise ModelError(
-                f"{name} has no embeddings. They need a network that ends in a dense layer, a "
-                "bundle from after 0.2.0, and a server without --cuda-fast-path. Export it again "
-                "if it is older."
+                f"{name} has no embeddings. They need a network that ends in a dense layer, and "
+                "a bundle from after 0.2.0. Export it again if it is older."
             )
 
     def predict(

@@ -16,22 +16,15 @@ LOGITS, EMBEDDING = "logits", "embedding"
 # Export checks this size, and the server never exceeds it, which bounds onnxruntime's memory.
 MAX_BATCH = 32
 
-CUDA = "CUDAExecutionProvider"
 _CPU = "CPUExecutionProvider"
 
 Provider = tuple[str, dict[str, Any]]  # Its name and its options.
 
 
-def cuda_provider(gpu: int, **options: Any) -> Provider:
-    onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
-    # TF32 keeps 10 bits, which is not PyTorch's FP32 answer.
-    return CUDA, {"device_id": gpu, "use_tf32": 0, **options}
-
-
 def load_graph(
     graph: bytes, weights: Path, provider: Provider, threads: int
 ) -> onnxruntime.InferenceSession:
-    """On exactly that provider. By itself, onnxruntime falls back to the CPU in three ways."""
+    """Raises ModelError where onnxruntime would fall back to the CPU for the whole session."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures are raised, and need not be printed as well.
     options.intra_op_num_threads = threads
@@ -43,7 +36,7 @@ def load_graph(
     options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
     name, _ = provider
     if name != _CPU:
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # Node by node.
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         # The flag stops it when creating the session fails, and later when a run does.
         session = onnxruntime.InferenceSession(graph, options, [provider], enable_fallback=False)
@@ -55,12 +48,10 @@ def load_graph(
 
 
 class Session:
-    """A graph with one input. Threads may run it at once."""
+    """A graph with one input, on the CPU. Threads may run it at once."""
 
-    def __init__(
-        self, graph: bytes, weights: Path, threads: int, provider: Provider = (_CPU, {})
-    ) -> None:
-        self._session = load_graph(graph, weights, provider, threads)
+    def __init__(self, graph: bytes, weights: Path, threads: int) -> None:
+        self._session = load_graph(graph, weights, (_CPU, {}), threads)
         self._input = self._session.get_inputs()[0].name
         self.outputs = [output.name for output in self._session.get_outputs()]
 

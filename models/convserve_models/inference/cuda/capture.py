@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 
 _door = threading.Lock()
 _changed = threading.Condition()
@@ -30,3 +31,9 @@ def capturing() -> Iterator[None]:
         with _changed:
             _changed.wait_for(lambda: not _users)
         yield
+
+
+def release_with(owner: object, release: Callable[[], None]) -> None:
+    """Freeing GPU memory would spoil a capture too, and an owner may die in any thread."""
+    thread = threading.Thread(target=using_gpu()(release), name="release", daemon=True)
+    weakref.finalize(owner, thread.start).atexit = False

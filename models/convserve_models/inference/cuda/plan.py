@@ -1,8 +1,7 @@
 """The GPU's side of things that needs no GPU: batch sizes, and what each image is to undergo."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +12,10 @@ from convserve_models.imaging.view import stored_view, view_of
 from convserve_models.inference.session import MAX_BATCH
 from convserve_proto import ImageSource, RawImage
 
-# Each is planned, and on the fast path captured, before serving. Batches are padded to the next.
+# Each is planned, and captured, before serving. Batches are padded to the next.
 PADDED_SIZES = (1, 2, 4, 8, 12, 16, 24, MAX_BATCH)
-# cuDNN searches for its algorithms when it first meets a size, so each is run before serving.
-MODES: Sequence[tuple[int, bool]] = [(size, False) for size in PADDED_SIZES]
+# So that copies and decoding overlap inference.
+BATCHES_UNDER_WAY = 4
 
 # Larger raw images are resized on the CPU, which spares pinned memory.
 MAX_RAW_BYTES = 512 * 512 * 3
@@ -30,6 +29,12 @@ ORDER = np.dtype(
     + [(name, "i4") for name in ("transpose", "mirror", "flip")],
     align=True,
 )
+
+
+class DeviceBatch(NamedTuple):
+    address: int
+    rows: int
+    filled: Any  # The event after which its pixels are there, or None if they are already.
 
 
 class Geometry(NamedTuple):

@@ -1,5 +1,7 @@
 """Getting one batch onto the GPU, decoded and resized, while other batches run."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,21 +10,30 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from nvidia import nvimgcodec
 
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.imaging import Pixels
-from convserve_models.inference.cuda.plan import MAX_RAW_BYTES, ORDER, Geometry, kernel_options
+from convserve_models.inference.cuda.capture import release_with
+from convserve_models.inference.cuda.nvjpeg import JpegEngine, NoJpegEngineError
+from convserve_models.inference.cuda.plan import (
+    MAX_RAW_BYTES,
+    ORDER,
+    DeviceBatch,
+    Geometry,
+    kernel_options,
+)
 from convserve_models.inference.session import MAX_BATCH
 
 _THREADS_PER_BLOCK = 256
+_ROW_ALIGNMENT = 16
+_FIRST_DECODED_BYTES = 2**25  # Room for a batch of photos of the usual size.
 _ORDERS_BYTES = MAX_BATCH * ORDER.itemsize
 
 
 class Stage:
     """A stream and fixed buffers, for one thread at a time. Rows are set, then sent with `send`."""
 
-    def __init__(self, recipe: Preprocessing, gpu: int) -> None:
+    def __init__(self, recipe: Preprocessing, gpu: int, takes_jpegs: bool) -> None:
         self._recipe, self._device = recipe, cupy.cuda.Device(gpu)
         self._device.use()
         self.stream = cupy.cuda.Stream(non_blocking=True)
@@ -37,23 +48,24 @@ class Stage:
         self._pinned_bytes = memoryview(self._pinned)
         self._orders: dict[int, tuple[Any, ...]] = {}
         self._used = _ORDERS_BYTES
-        self._decoded: list[Any] = []  # Kept until the next batch, as the kernel reads them late.
 
         source = Path(__file__).with_name("resample.cu").read_text(encoding="utf-8")
         self._kernel = cupy.RawKernel(source, "resample", kernel_options(recipe))
 
-        kinds = nvimgcodec.BackendKind.HW_GPU_ONLY, nvimgcodec.BackendKind.HYBRID_CPU_GPU
-        self._decoder = nvimgcodec.Decoder(
-            device_id=gpu,
-            max_num_cpu_threads=2,
-            backends=[nvimgcodec.Backend(kind) for kind in kinds],
-            options=":fancy_upsampling=1",  # Interpolates colour, as libjpeg does.
-        )
-        self._parameters = nvimgcodec.DecodeParams(apply_exif_orientation=False)
+        self._jpeg_engine: JpegEngine | None = None
+        if takes_jpegs:
+            with contextlib.suppress(NoJpegEngineError):
+                self._jpeg_engine = JpegEngine()
+                self._decoded = cupy.empty(_FIRST_DECODED_BYTES, np.uint8)
+                release_with(self, self._jpeg_engine.release)
+
+    @property
+    def takes_jpegs(self) -> bool:
+        return self._jpeg_engine is not None
 
     def begin(self) -> None:
         self._device.use()
-        self._orders, self._used, self._decoded = {}, _ORDERS_BYTES, []
+        self._orders, self._used = {}, _ORDERS_BYTES
 
     def add_pixels(self, number: int, pixels: bytes | Pixels, geometry: Geometry) -> None:
         data = pixels if isinstance(pixels, bytes) else pixels.tobytes()
@@ -62,31 +74,29 @@ class Stage:
         pitch = geometry.width * self._recipe.channels
         self._orders[number] = (self._uploaded.data.ptr + start, pitch, *geometry)
 
-    def add_jpegs(self, jpegs: Sequence[tuple[int, bytes, Geometry]]) -> list[int]:
-        """Returns the numbers of those that the GPU could not decode."""
-        if not jpegs:
-            return []
-        try:
-            streams = [nvimgcodec.CodeStream(data) for _, data, _ in jpegs]
-            images = self._decoder.decode(
-                streams, params=self._parameters, cuda_stream=self.stream.ptr
-            )
-        except RuntimeError:
-            images = [None] * len(jpegs)
-        self._decoded += images
-        left = []
-        for (number, _, geometry), image in zip(jpegs, images, strict=True):
-            view = image and image.__cuda_array_interface__
-            # The kernel trusts the geometry, so the two parsers have to agree on the size.
-            if view and view["shape"] == (geometry.height, geometry.width, 3):
-                pitch = view["strides"][0] if view["strides"] else geometry.width * 3
-                self._orders[number] = (view["data"][0], pitch, *geometry)
-            else:
-                left.append(number)
-        return left
+    def takes(self, jpeg: bytes, geometry: Geometry) -> bool:
+        return bool(self._jpeg_engine and self._jpeg_engine.takes(jpeg, *geometry[:2]))
 
-    def send(self) -> list[int]:
-        """Starts filling `batch`, and returns the numbers of its rows. It does not wait."""
+    def add_jpegs(self, jpegs: Sequence[tuple[int, bytes, Geometry]]) -> bool:
+        """Once for a batch, with those that it `takes`. It decodes all of them or none."""
+        assert self._jpeg_engine
+        numbers, files, geometries = zip(*jpegs, strict=True)
+        pitches = [-(-3 * each.width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT for each in geometries]
+        sizes = (pitch * each.height for pitch, each in zip(pitches, geometries, strict=True))
+        *starts, size = itertools.accumulate(sizes, initial=0)
+        if size > self._decoded.size:
+            self._decoded = cupy.empty(1 << size.bit_length(), np.uint8)
+        addresses = [self._decoded.data.ptr + start for start in starts]
+        if not self._jpeg_engine.decode(files, addresses, pitches, self.stream.ptr):
+            return False
+        for number, address, pitch, geometry in zip(
+            numbers, addresses, pitches, geometries, strict=True
+        ):
+            self._orders[number] = (address, pitch, *geometry)
+        return True
+
+    def send(self) -> DeviceBatch:
+        """Starts filling `batch`, with the rows in the order of their numbers. It does not wait."""
         numbers = sorted(self._orders)
         if numbers:
             orders = self._pinned[:_ORDERS_BYTES].view(ORDER)
@@ -99,4 +109,4 @@ class Stage:
             self._kernel(
                 (blocks, len(numbers)), (_THREADS_PER_BLOCK,), arguments, stream=self.stream
             )
-        return numbers
+        return DeviceBatch(self.batch.data.ptr, len(numbers), self.stream.record())

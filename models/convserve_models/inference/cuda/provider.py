@@ -1,0 +1,99 @@
+"""A session on onnxruntime's CUDA provider, with all real computation on the GPU."""
+
+import contextlib
+import ctypes
+import io
+import logging
+from typing import NamedTuple
+
+import onnxruntime
+
+from convserve_models.errors import ModelError
+from convserve_models.inference.network import Network
+from convserve_models.inference.session import load_graph
+
+log = logging.getLogger(__name__)
+
+CUDA = "CUDAExecutionProvider"
+
+# onnxruntime leaves arithmetic on shapes to the CPU by design. These operators do that work, and
+# the provider has kernels for them where they work on activations.
+_SHAPE_OPERATORS = frozenset(
+    "Add Cast Ceil Concat ConstantOfShape Div Equal Expand Floor Gather Greater Identity Less Max "  # noqa: SIM905
+    "Min Mod Mul Neg Range ReduceProd Reshape Shape Size Slice Split Sqrt Squeeze Sub Unsqueeze "
+    "Where".split()
+)
+
+
+class CudaSession(NamedTuple):
+    session: onnxruntime.InferenceSession
+    captures: bool  # Whether its runs are captured as CUDA graphs.
+
+
+class UnsuitedNetworkError(ModelError):
+    """The GPU works, but can't run this network."""
+
+
+def open_session(network: Network, gpu: int, stream: int) -> CudaSession:
+    _load_libraries()
+    half = int(network.precision == "fp16")
+    options = {
+        "device_id": gpu,
+        "user_compute_stream": str(stream),
+        # TF32 keeps 10 bits, which is not PyTorch's FP32 answer. But without it the provider drops
+        # every tensor-core engine, whatever the type.
+        "use_tf32": half,
+        "fuse_conv_bias": half,
+    }
+    graph = network.graph.read_bytes()
+
+    def load(captures: bool, channels_last: int) -> CudaSession:
+        chosen = {"enable_cuda_graph": int(captures), "prefer_nhwc": channels_last}
+        session = load_graph(graph, network.weights, (CUDA, options | chosen), threads=1)
+        _check_placement(session)
+        return CudaSession(session, captures)
+
+    # Tensor cores take channels-last. But asking for it also moves any arithmetic on shapes to the
+    # GPU, and fetching the results from there rules out a capture.
+    for channels_last in sorted({half, 0}, reverse=True):
+        try:
+            return load(True, channels_last)
+        except ModelError as error:
+            if "cannot use the graph capture feature" not in str(error):
+                raise
+    opened = load(False, half)
+    log.warning(
+        "The network in %s branches or needs the CPU as it runs, so it runs without CUDA graphs.",
+        network.graph.parent,
+    )
+    return opened
+
+
+def _load_libraries() -> None:
+    """Raises OSError naming one that is missing, which onnxruntime would only print."""
+    onnxruntime.set_default_logger_severity(4)
+    with contextlib.redirect_stdout(io.StringIO()):
+        onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
+    for library in (
+        "libcuda.so.1",
+        "libcudart.so.13",
+        "libcublasLt.so.13",
+        "libcublas.so.13",
+        "libcurand.so.10",
+        "libcudnn.so.9",
+    ):
+        ctypes.CDLL(library)
+
+
+def _check_placement(session: onnxruntime.InferenceSession) -> None:
+    on_cpu = {
+        node.op_type
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name != CUDA
+        for node in part.get_nodes()
+    }
+    if computing := sorted(on_cpu - _SHAPE_OPERATORS):
+        raise UnsuitedNetworkError(
+            f"onnxruntime has no CUDA kernel for this network's {', '.join(computing)}, and would "
+            "run that part on the CPU."
+        )

@@ -1,0 +1,1 @@
+"""Hides any real `cuda` package."""
