@@ -17,7 +17,7 @@ pin = $(BIN)/uv pip compile --no-header --no-annotate --python-version 3.11 \
 demo: .venv/installed-cpu,export
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv-kserve/installed
 	$(BIN)/pytest
 
 test-standins: .venv-standins/installed
@@ -67,6 +67,12 @@ pins: .venv/installed-dev
 .venv-proto/installed: Makefile
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/pip install --quiet $(OLDEST)
+	touch $@
+
+# kserve needs an older protobuf than the rest.
+.venv-kserve/installed:
+	$(PYTHON) -m venv .venv-kserve
+	.venv-kserve/bin/pip install --quiet --no-compile kserve
 	touch $@
 
 # onnxruntime-gpu can't share a folder with onnxruntime. Of the other two, only headers are used.

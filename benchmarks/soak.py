@@ -15,13 +15,11 @@ import re
 import shutil
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import grpc
 import numpy as np
@@ -30,41 +28,15 @@ from PIL import Image
 
 import inputs
 import servers
+import soak_callers
 from convserve import AsyncClient, Client, ConvserveError, InvalidImageError, Result
 from convserve._transport.route import Route
 from convserve.bench import Bench, ClosedLoop, OpenLoop
 from convserve.bench.workload import built_in_images, load_samples
 from convserve_proto.files.labelled import read_image_set
-
-T = TypeVar("T")
-Findings = Iterator[tuple[bool, str]]  # Whether each met its bar, and what was measured.
+from trials import Findings, outcome_of, repeating
 
 ROUNDS, MIXED_REQUESTS, WARM_UP_REQUESTS = 20, 200_000, 20_000
-
-
-@contextlib.contextmanager
-def repeating(call: Callable[[], T], threads: int = 1, pause: float = 0) -> Iterator[list[T]]:
-    results, stop = list[T](), threading.Event()
-
-    def repeat() -> None:
-        while not stop.wait(pause):
-            results.append(call())
-
-    with ThreadPoolExecutor(threads) as pool:
-        workers = [pool.submit(repeat) for _ in range(threads)]
-        try:
-            yield results
-        finally:
-            stop.set()
-    for worker in workers:
-        worker.result()
-
-
-def outcome_of(client: Client, image: bytes) -> Result | ConvserveError:
-    try:
-        return client.classify(image)
-    except ConvserveError as error:
-        return error
 
 
 @contextlib.contextmanager
@@ -249,14 +221,15 @@ def flood(data: Path, work: Path) -> Findings:
             type(o).__name__ for o in pool.map(outcome_of, [client] * 100, [photo] * 100)
         )
     yield (
-        max(sizes) < 2000 and set(outcomes) <= {"Result", "OverloadedError"},
+        max(sizes) - sizes[0] < soak_callers.BOUND_MB
+        and set(outcomes) <= {"Result", "OverloadedError"},
         f"100 photos of 50 MP and {len(photo) / 1e6:.0f} MB at once: at most {max(sizes):,.0f} MB; "
         f"{dict(outcomes)}",
     )
 
 
 def main() -> None:
-    every = overload, overload_on_shared_cores, swaps, sigterms, mixed, flood
+    every = overload, overload_on_shared_cores, swaps, sigterms, mixed, flood, *soak_callers.TRIALS
     trials = {trial.__name__: trial for trial in every}
     usual = [name for name, trial in trials.items() if trial is not overload_on_shared_cores]
     parser = argparse.ArgumentParser(description=__doc__)

@@ -77,6 +77,10 @@ class Server:
     def http_target(self):
         return self.url.rpartition("/")[2]
 
+    @property
+    def http_address(self):
+        return "127.0.0.1", int(self.url.rpartition(":")[2])
+
     def channel(self):
         return grpc.insecure_channel(self.target, [("grpc.enable_http_proxy", 0)])
 

@@ -2,25 +2,25 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from typing import Any, Literal, Self, overload
 
 import grpc
 
 from convserve._transport import wire
-from convserve._transport.bulk import Bulk, stream_ended
+from convserve._transport.bulk import Bulk, Event, stream_ended
 from convserve._transport.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
 from convserve._transport.route import DEFAULT_TARGET, Route, Target, Tls
 from convserve._transport.stubs import Stubs
 from convserve.arguments import DEFAULT_TIMEOUT, READY_TIMEOUT, check_iterable
 from convserve.errors import ConvserveError
+from convserve.feed import AsyncFeed, Fed, Feed
 from convserve.images import ImageLike
 from convserve.results import ModelInfo, Result
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
 
 Images = Iterable[ImageLike] | AsyncIterable[ImageLike]
-_Responses = asyncio.Queue[pb.ClassifyBatchResponse | ConvserveError]
 
 
 class AsyncClient:
@@ -54,6 +54,19 @@ class AsyncClient:
     async def list_models(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> list[ModelInfo]:
         attempts = Attempts(self._replicas, timeout)
         return wire.models_of(await self._call("ListModels", pb.ListModelsRequest(), attempts))
+
+    async def labels(
+        self,
+        model: str | None = None,
+        *,
+        version: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> list[str]:
+        """A model's class names, in class order."""
+        request = wire.labels_request(model, version)
+        return [
+            *(await self._call("ListLabels", request, Attempts(self._replicas, timeout))).labels
+        ]
 
     async def classify(
         self,
@@ -117,8 +130,7 @@ class AsyncClient:
         bulk = Bulk(
             wire.query(model, version, top_k, embedding), return_exceptions, self._replicas, timeout
         )
-        source = aiter(images) if isinstance(images, AsyncIterable) else _as_async(images)
-        return self._streams(bulk, source)
+        return self._outcomes(bulk, images)
 
     async def _call(self, method: str, request: object, attempts: Attempts) -> Any:
         while True:
@@ -126,75 +138,81 @@ class AsyncClient:
                 return await self._stubs.start(replica, method, request, seconds)
             await asyncio.sleep(attempts.pause)
 
-    async def _streams(
-        self, bulk: Bulk, images: AsyncIterator[ImageLike]
+    async def _outcomes(
+        self, bulk: Bulk, images: Images
     ) -> AsyncGenerator[Result | ConvserveError, None]:
-        while bulk.unfinished():
-            with self._stream(bulk) as (more, responses):
-                while bulk.unfinished():
-                    if bulk.has_room and responses.empty():
-                        await _add_next(bulk, images)
-                        more.set()
-                    elif isinstance(response := await _next(responses, bulk), ConvserveError):
-                        await asyncio.sleep(bulk.pause_after(response))
-                        break
-                    else:
-                        bulk.receive(response)
-                    for outcome in bulk.ready():
-                        yield outcome
+        events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
+        feed = (
+            AsyncFeed(images, events.put_nowait)
+            if isinstance(images, AsyncIterable)
+            else Feed(
+                images,
+                lambda fed: loop.call_soon_threadsafe(events.put_nowait, fed),
+                may_block=False,
+            )
+        )
+        stream: _Stream | None = None
+        try:
+            while bulk.unfinished():
+                bulk.ask(feed)
+                if bulk.awaits_answers and not stream:
+                    stream = _Stream(self._stubs, bulk, events.put_nowait)
+                event = await _next(events, bulk) if events.empty() else events.get_nowait()
+                if isinstance(event, Fed):
+                    bulk.add(event)
+                    if stream:
+                        stream.more.set()
+                elif isinstance(event, ConvserveError):
+                    if stream:
+                        stream.close()
+                    stream = None
+                    await asyncio.sleep(bulk.pause_after(event))
+                else:
+                    bulk.receive(event)
+                for outcome in bulk.ready():
+                    yield outcome
+        finally:
+            if stream:
+                stream.close()
+            feed.close(wait=False)
 
-    @contextlib.contextmanager
-    def _stream(self, bulk: Bulk) -> Iterator[tuple[asyncio.Event, _Responses]]:
-        """Yields the sign that there is more to send, and the responses, which end in an error."""
-        more, responses = asyncio.Event(), _Responses()
+
+class _Stream:
+    """One call. It posts the responses, and then the error that ended it."""
+
+    def __init__(self, stubs: Stubs, bulk: Bulk, post: Callable[[Event], None]) -> None:
+        self.more = asyncio.Event()  # Set it when there is more to send.
         replica, next_request = bulk.new_stream()
 
         async def send() -> None:
             # A write fails only when the call has, and reading then gives the reason.
             with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
                 while True:
-                    more.clear()
+                    self.more.clear()
                     while request := next_request():
                         await call.write(request)
-                    await more.wait()
+                    await self.more.wait()
 
         async def receive() -> None:
             try:
                 with wire.own_errors(bulk.address):
                     while (response := await call.read()) is not grpc.aio.EOF:
-                        responses.put_nowait(response)
-                responses.put_nowait(stream_ended(bulk.address))
+                        post(response)
+                post(stream_ended(bulk.address))
             except ConvserveError as error:
-                responses.put_nowait(error)
+                post(error)
 
-        call = self._stubs.start(replica, "ClassifyStream", None)
-        tasks = asyncio.create_task(send()), asyncio.create_task(receive())
-        try:
-            yield more, responses
-        finally:
-            for work in (*tasks, call):
-                work.cancel()
+        call = stubs.start(replica, "ClassifyStream", None)
+        self._work = asyncio.create_task(send()), asyncio.create_task(receive()), call
+
+    def close(self) -> None:
+        for work in self._work:
+            work.cancel()
 
 
-async def _add_next(bulk: Bulk, images: AsyncIterator[ImageLike]) -> None:
+async def _next(events: asyncio.Queue[Event], bulk: Bulk) -> Event:
     try:
-        image = await anext(images)
-    except Exception as reason:
-        return bulk.end(reason)
-    if isinstance(image, bytes):
-        bulk.add(image)
-    else:
-        await asyncio.to_thread(bulk.add, image)
-
-
-async def _next(responses: _Responses, bulk: Bulk) -> pb.ClassifyBatchResponse | ConvserveError:
-    try:
-        async with asyncio.timeout(bulk.timeout):
-            return await responses.get()
+        async with asyncio.timeout(bulk.patience):
+            return await events.get()
     except TimeoutError:
         raise wire.timed_out(bulk.address) from None
-
-
-async def _as_async(images: Iterable[ImageLike]) -> AsyncIterator[ImageLike]:
-    for image in images:
-        yield image

@@ -1,4 +1,4 @@
-"""A model's class names, which no call lists: they are read from a ranking of all classes."""
+"""A model's classes. A ranking of all of them gives their names on a server of any release."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,4 +14,4 @@ def in_class_order(ranking: Iterable[tuple[int, str]]) -> list[str]:
 def is_tagger(models: Iterable[Any], name: str | None, version: int | None) -> bool:
     """Whether the one of a server's models that these choose has a sigmoid head."""
     chosen = [m for m in models if name in (None, m.name) and version in (None, m.version)]
-    return bool(chosen) and chosen[-1].head == "sigmoid"
+    return bool(chosen) and max(chosen, key=lambda m: (m.is_default, m.version)).head == "sigmoid"

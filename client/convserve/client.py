@@ -3,18 +3,19 @@
 import queue
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Literal, Self, overload
 
 import grpc
 
 from convserve._transport import wire
-from convserve._transport.bulk import Bulk, stream_ended
+from convserve._transport.bulk import Bulk, Event, stream_ended
 from convserve._transport.retry import DEFAULT_RETRIES, Attempts, Replicas, until_ready
 from convserve._transport.route import DEFAULT_TARGET, Route, Target, Tls
 from convserve._transport.stubs import Stubs
 from convserve.arguments import DEFAULT_TIMEOUT, READY_TIMEOUT, check_iterable
 from convserve.errors import ConvserveError
+from convserve.feed import Fed, Feed
 from convserve.images import ImageLike
 from convserve.results import ModelInfo, Result
 from convserve_proto import DEFAULT_TOP_K
@@ -59,6 +60,17 @@ class Client:
         attempts = Attempts(self._replicas, timeout)
         return wire.models_of(self._call("ListModels", pb.ListModelsRequest(), attempts))
 
+    def labels(
+        self,
+        model: str | None = None,
+        *,
+        version: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> list[str]:
+        """A model's class names, in class order."""
+        request = wire.labels_request(model, version)
+        return [*(self._call("ListLabels", request, Attempts(self._replicas, timeout))).labels]
+
     def classify(
         self,
         image: ImageLike,
@@ -69,7 +81,7 @@ class Client:
         embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
-        """Classifies a path, a file's bytes, a PIL image, or a uint8 array with channels last."""
+        """Classifies a path, a file's bytes or object, a PIL image, or a uint8 array."""
         request = pb.ClassifyRequest(
             query=wire.query(model, version, top_k, embedding), image=wire.to_message(image)
         )
@@ -122,7 +134,8 @@ class Client:
         bulk = Bulk(
             wire.query(model, version, top_k, embedding), return_exceptions, self._replicas, timeout
         )
-        return self._streams(bulk, iter(images))
+        events = queue.SimpleQueue[Event]()
+        return self._outcomes(bulk, Feed(images, events.put), events)
 
     def _call(self, method: str, request: object, attempts: Attempts) -> Any:
         while True:
@@ -130,24 +143,46 @@ class Client:
                 return self._stubs.start(replica, method, request, seconds)
             time.sleep(attempts.pause)
 
-    def _streams(
-        self, bulk: Bulk, images: Iterator[ImageLike]
+    def _outcomes(
+        self, bulk: Bulk, feed: Feed, events: queue.SimpleQueue[Event]
     ) -> Generator[Result | ConvserveError, None, None]:
-        while error := (yield from self._stream(bulk, images)):
-            time.sleep(bulk.pause_after(error))
+        stream: _Stream | None = None
+        try:
+            while bulk.unfinished():
+                if events.empty():
+                    bulk.ask(feed)
+                if bulk.awaits_answers and not stream:
+                    stream = _Stream(self._stubs, bulk, events.put)
+                try:
+                    event = events.get(timeout=bulk.patience)
+                except queue.Empty:
+                    raise wire.timed_out(bulk.address) from None
+                if isinstance(event, Fed):
+                    bulk.add(event)
+                    if stream:
+                        stream.send_more()
+                elif isinstance(event, ConvserveError):
+                    if stream:
+                        stream.close()
+                    stream = None
+                    time.sleep(bulk.pause_after(event))
+                else:
+                    bulk.receive(event)
+                yield from bulk.ready()
+        finally:
+            if stream:
+                stream.close()
+            feed.close()
 
-    def _stream(
-        self, bulk: Bulk, images: Iterator[ImageLike]
-    ) -> Generator[Result | ConvserveError, None, ConvserveError | None]:
-        """Returns the error that broke the stream, if one did."""
-        # gRPC sends from a thread of its own, but `images` is only ever read from the caller's.
-        more: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        responses: queue.SimpleQueue[pb.ClassifyBatchResponse | ConvserveError] = (
-            queue.SimpleQueue()
-        )
+
+class _Stream:
+    """One call. It posts the responses, and then the error that ended it."""
+
+    def __init__(self, stubs: Stubs, bulk: Bulk, post: Callable[[Event], None]) -> None:
+        more = self._more = queue.SimpleQueue[bool]()
         replica, next_request = bulk.new_stream()
 
-        def send() -> Iterator[pb.ClassifyBatchRequest]:
+        def send() -> Iterator[pb.ClassifyBatchRequest]:  # In a thread of gRPC's.
             yield from iter(next_request, None)
             while more.get():
                 yield from iter(next_request, None)
@@ -156,36 +191,22 @@ class Client:
             try:
                 with wire.own_errors(bulk.address):
                     for response in call:
-                        responses.put(response)
-                responses.put(stream_ended(bulk.address))
+                        post(response)
+                post(stream_ended(bulk.address))
             except ConvserveError as error:
                 # The call is its own exception. In a cycle it could live until Python exits, and
                 # its finalizer would then wait for a lock that a stopped daemon thread holds.
                 call.__traceback__ = error.__cause__ = error.__context__ = None
-                responses.put(error.with_traceback(None))
+                post(error.with_traceback(None))
 
-        call = self._stubs.start(replica, "ClassifyStream", send())
-        receiver = threading.Thread(target=receive, name="convserve-receive", daemon=True)
-        receiver.start()
-        try:
-            while bulk.unfinished():
-                if bulk.has_room and responses.empty():
-                    try:
-                        bulk.add(next(images))
-                    except Exception as reason:
-                        bulk.end(reason)
-                    more.put(True)
-                else:
-                    try:
-                        response = responses.get(timeout=bulk.timeout)
-                    except queue.Empty:
-                        raise wire.timed_out(bulk.address) from None
-                    if isinstance(response, ConvserveError):
-                        return response
-                    bulk.receive(response)
-                yield from bulk.ready()
-        finally:
-            call.cancel()
-            more.put(False)
-            receiver.join(_CANCEL_SECONDS)
-        return None
+        call = self._call = stubs.start(replica, "ClassifyStream", send())
+        self._receiver = threading.Thread(target=receive, name="convserve-receive", daemon=True)
+        self._receiver.start()
+
+    def send_more(self) -> None:
+        self._more.put(True)
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._more.put(False)
+        self._receiver.join(_CANCEL_SECONDS)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from convserve.errors import InvalidImageError
 from convserve_proto import MAX_MESSAGE_BYTES, ImageSource, RawImage
 
+_READ_BYTES = 2**20
 MAX_IMAGE_BYTES = MAX_MESSAGE_BYTES - 1024  # The rest of a request needs a little room.
 
 
@@ -23,7 +24,11 @@ class _PilImage(Protocol):
     def getexif(self) -> Any: ...
 
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | _HasPixels
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | _Readable | _HasPixels
 
 
 def to_source(image: ImageLike) -> ImageSource:
@@ -35,10 +40,16 @@ def to_source(image: ImageLike) -> ImageSource:
         return _from_pil(image)
     if hasattr(image, "__array_interface__"):
         return _from_array(image)
+    if hasattr(image, "read"):
+        return _from_file_object(image)
     raise InvalidImageError(
-        f"A {type(image).__name__} is not an image. Pass a path, a file's bytes, a PIL image or a "
-        "uint8 numpy array."
+        f"A {type(image).__name__} is not an image. Pass a path, a file's bytes, a binary file "
+        "object, a PIL image or a uint8 numpy array."
     )
+
+
+def size_of(source: ImageSource) -> int:
+    return len(source.data if isinstance(source, RawImage) else source)
 
 
 def _check_size(size: int) -> None:
@@ -68,6 +79,24 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InvalidImageError(f"Can't read {str(path)[:300]!r}: {cause}.") from error
+
+
+def _from_file_object(file: _Readable) -> ImageSource:
+    """From its current position."""
+    if isinstance(file, io.TextIOBase):
+        raise InvalidImageError("The file is open as text. Open it with the mode 'rb'.")
+    parts, size = [], 0
+    try:
+        while part := file.read(_READ_BYTES):
+            if not isinstance(part, bytes):
+                raise InvalidImageError("The file's read() gives no bytes. Pass the bytes instead.")
+            _check_size(size := size + len(part))
+            parts.append(part)
+    except (OSError, ValueError) as error:
+        raise InvalidImageError(f"The file object can't be read: {error}.") from error
+    if not parts:
+        raise InvalidImageError("The file object is empty, or at its end. Call seek(0) first.")
+    return b"".join(parts)
 
 
 def _from_array(array: Any) -> ImageSource:

@@ -44,3 +44,4 @@ class ModelInfo:
     input_shape: tuple[int, int, int]  # Height, width, channels.
     draft: bool = False  # Whether a draft network answers some of the pictures.
     head: str = "softmax"  # Or "sigmoid", where each class has a probability of its own.
+    is_default: bool = False  # Whether it answers the calls that name no version.

@@ -12,7 +12,15 @@ PRECISIONS = ("fp32", "fast", "fastest")
 _EXPORT = ("torch", "onnx", "onnxscript", "safetensors", "huggingface_hub", "yaml")
 # Modules that show whether each of the package's extras is installed.
 EXTRAS = {
-    "cpu": ("onnxruntime", "simplejpeg", "pillow_heif", "msgspec", "grpc_health", "aiohttp"),
+    "cpu": (
+        "onnxruntime",
+        "simplejpeg",
+        "pillow_heif",
+        "msgspec",
+        "grpc_health",
+        "aiohttp",
+        "psutil",
+    ),
     "export": _EXPORT,
     "onnx": ("onnx", "yaml"),
     "torchvision": (*_EXPORT, "torchvision"),

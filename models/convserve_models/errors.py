@@ -9,6 +9,10 @@ class ImageError(Exception):
     """One image can't be read."""
 
 
+class PutOffError(Exception):
+    """A large picture was not decoded, as its caller asked."""
+
+
 class DecoderError(Exception):
     """Decoding one image failed through no known fault of the image. The log has the cause."""
 

@@ -19,6 +19,14 @@ class TooLargeError(InvalidRequestError):
     pass
 
 
+class StalledError(RequestError):
+    status = "DEADLINE_EXCEEDED"
+
+
+class ForbiddenError(RequestError):
+    status = "PERMISSION_DENIED"
+
+
 class UnauthenticatedError(RequestError):
     status = "UNAUTHENTICATED"
 
@@ -40,3 +48,8 @@ class InternalError(RequestError):
 
     def __init__(self) -> None:
         super().__init__("The server failed while classifying the image. Its log has the cause.")
+
+
+def drop_frames(error: BaseException) -> None:
+    """They would hold the request's bytes until the next garbage collection."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None

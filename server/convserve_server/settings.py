@@ -17,12 +17,14 @@ class Settings:
     device: str  # auto, cpu, cuda or cuda:N.
     precision: str
     max_queue: int
+    max_memory: int | None  # Bytes. None is the usual bound.
     drain_delay: float
     drain_timeout: float
     tls_cert: Path | None
     tls_key: Path | None
     tls_client_ca: Path | None
     api_key_file: Path | None
+    cors_origin: Sequence[str]
     log_format: Literal["text", "json"]
     log_requests: bool
 

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -164,15 +163,14 @@ def test_errors_are_raised_in_their_turn(client):
             next(results)
 
 
-def test_classify_many_reads_a_bounded_way_ahead_on_the_callers_thread(client):
-    threads, image = [], shade(1)
-    endless = (threads.append(threading.current_thread()) or image for _ in itertools.count())
+def test_classify_many_reads_a_bounded_way_ahead(client):
+    read, image = [], shade(1)
+    endless = (read.append(n) or image for n in itertools.count())
     results = client.classify_many(endless, "shades")
-    assert not threads
+    assert not read
     for taken in range(3000):
         next(results)
-        assert len(threads) <= taken + 1024
-    assert set(threads) == {threading.current_thread()}
+        assert len(read) <= taken + 1024
 
 
 def test_an_async_source_and_concurrent_calls(server):

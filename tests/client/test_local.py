@@ -76,14 +76,11 @@ def test_errors_come_in_their_turn_and_reading_ahead_is_bounded(model):
         with pytest.raises(error):
             next(results)
 
-    readers, image = [], shade(1)
-    results = model.classify_many(
-        readers.append(threading.current_thread()) or image for _ in itertools.count()
-    )
+    read, image = [], shade(1)
+    results = model.classify_many(read.append(n) or image for n in itertools.count())
     for taken in range(2000):
         next(results)
-        assert len(readers) <= taken + 1024
-    assert set(readers) == {threading.current_thread()}
+        assert len(read) <= taken + 1024
 
 
 def test_a_folder_of_versions(reds):

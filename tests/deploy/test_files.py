@@ -1,10 +1,13 @@
 """The deployment files, judged by the tools that will read them."""
 
 import base64
+import contextlib
 import json
 import re
 import subprocess
+import time
 import tomllib
+from urllib.parse import urlencode
 
 import pytest
 import trustme
@@ -13,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from convserve.cli import main
-from support import ROOT, eventually, free_port, needs, running, shade
+from support import ROOT, Server, eventually, free_port, needs, running, shade, under_load
 
 DEPLOY = ROOT / "deploy"
 
@@ -72,6 +75,38 @@ def test_the_alerts_fire_and_use_metrics_that_exist(server, client):
     used = re.findall(r"convserve_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())
     # A draft's metrics are declared, but have no series on a server without one.
     assert set(used) <= set(re.findall(r"^(?:# TYPE )?(\w+)", exposed, re.MULTILINE))
+
+
+@needs("prometheus")
+def test_each_of_the_dashboards_queries_has_data(server, client, tmp_path):
+    scraped = {"job_name": "convserve", "static_configs": [{"targets": [server.http_target]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [scraped]}
+    (tmp_path / "config.yml").write_text(json.dumps(config))
+    panels = json.loads((DEPLOY / "grafana/dashboards/convserve.json").read_text())["panels"]
+    prometheus = Server(None, None, url=f"http://127.0.0.1:{free_port()}")
+
+    def has_data(panel):
+        query = panel["targets"][0]["expr"].replace("$model", "shades")
+        body = urlencode({"query": query.replace("$__rate_interval", "1m")}).encode()
+        with contextlib.suppress(OSError):  # It is still starting.
+            status, reply = prometheus.http("/api/v1/query", body)
+            assert status in (200, 503), reply
+            return status == 200 and any(
+                each["value"][1] != "NaN" for each in reply["data"]["result"]
+            )
+
+    def traffic(n):
+        time.sleep(0.02)
+        list(client.classify_many([shade(n % 8)], "shades"))
+        server.http("/v1/models/shades/classify", b"bad")
+
+    options = f"--config.file={tmp_path}/config.yml", f"--storage.tsdb.path={tmp_path}/data"
+    with (
+        running("prometheus", *options, f"--web.listen-address={prometheus.http_target}"),
+        under_load(traffic, threads=1),
+    ):
+        for panel in panels:
+            eventually(lambda panel=panel: has_data(panel))
 
 
 @needs("grpcurl")

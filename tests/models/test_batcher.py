@@ -70,3 +70,14 @@ def test_every_item_runs_once_in_its_own_lane(workers, submissions):
     for n, batches in enumerate(ran):
         assert sorted(item for batch in batches for item in batch) == sent[n]
         assert all(1 <= len(batch) <= n + 1 for batch in batches)
+
+
+def test_senders_take_turns():
+    work, batcher = Gated(), Batcher(cores=1)
+    lane = Lane(work, max_batch=2)
+    batcher.submit(lane, range(8), sender="bulk")
+    work.next()
+    batcher.submit(lane, ["lone"], sender="call")
+    work.gate.set()
+    batcher.close()
+    assert [work.next()[0] for _ in range(4)] == [[2, 3], ["lone", 4], [5, 6], [7]]

@@ -1,8 +1,9 @@
+import math
 import os
 
 import pytest
 
-from convserve_models.inference.cores import usable_cores
+from convserve_models.inference.cores import memory_limit, usable_cores
 
 V1 = {
     "proc/self/cgroup": "3:cpu,cpuacct:/docker/1\n2:cpuset:/\n",
@@ -29,3 +30,11 @@ def test_the_smaller_of_affinity_and_quota(tmp_path, monkeypatch, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("text", "limit"), [("max\n", math.inf), ("1073741824\n", 2**30)])
+def test_a_containers_memory_limit(tmp_path, text, limit):
+    for name, content in (V2 | {"sys/fs/cgroup/pod/memory.max": text}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert memory_limit(tmp_path) == limit

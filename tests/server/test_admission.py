@@ -1,33 +1,52 @@
 import asyncio
+import contextlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from convserve_server.errors import QueueFullError
-from convserve_server.scheduling.admission import Admission
+from convserve_server.scheduling.admission import Admission, Holding
+
+MIB = 2**20
 
 
-@pytest.mark.parametrize("excess", [(2, 1), (1, 51)], ids=["images", "bytes"])
-def test_refusal_by_count_and_by_bytes_ends_when_there_is_room(excess):
-    admission = Admission(max_images=3, max_bytes=100)
-    admission.take(2, 50)
+@pytest.mark.parametrize(
+    ("small", "large"), [((1, 0), (1024, 0)), ((1, MIB), (1, 60 * MIB))], ids=["images", "bytes"]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_neither_light_nor_bulk_work_shuts_the_other_out(small, large, order):
+    admission, (flood, other) = Admission(1024, 500 * MIB), (small, large)[::order]
+    tickets = []
     with pytest.raises(QueueFullError):
-        admission.take(*excess)
-    admission.release(2, 50)
-    admission.take(*excess)
+        tickets.extend(admission.take(Holding(), *flood) for _ in range(2000))
+    admission.take(Holding(), *other)
+    admission.release(tickets[0], *flood)
+    admission.take(Holding(), *flood)
 
 
-def test_waiters_go_in_turn_and_a_cancelled_one_holds_nothing():
+@given(st.lists(st.tuples(st.integers(1, 1024), st.integers(0, 64 * MIB)), max_size=200))
+def test_the_queue_is_bounded_whatever_is_sent(requests):
+    admission = Admission(100, 200 * MIB)
+    for images, size in requests:
+        with contextlib.suppress(QueueFullError):
+            admission.take(Holding(), images, size)
+    assert admission.images < 500 + 16 + 1024
+    assert admission.bytes < (200 + 8 + 64) * MIB
+
+
+def test_a_stream_waits_for_its_own_work_alone_and_a_cancelled_wait_holds_nothing():
     async def scenario():
-        admission = Admission(max_images=4)
-        admission.take(3, 0)
-        large, small, last = (asyncio.create_task(admission.wait_and_take(n, 0)) for n in (4, 1, 4))
+        admission, fat, other = Admission(1024, 500 * MIB), Holding(), Holding()
+        first = await admission.wait_and_take(fat, 1024, 0)
+        second = asyncio.create_task(admission.wait_and_take(fat, 1024, 0))
         await asyncio.sleep(0)
-        assert not small.done()  # It would fit, but it is behind the large one.
-        admission.release(3, 0)
-        large.cancel()  # After its turn came, and before it woke.
-        await small
-        assert not last.done()
-        admission.release(1, 0)
-        await last
+        await admission.wait_and_take(other, 100, 0)
+        assert not second.done()
+        admission.release(first, 1024, 0)
+        admission.admit_waiting()
+        second.cancel()  # After its turn came, and before it woke.
+        await asyncio.wait([second])
+        assert (fat.images, admission.images) == (0, 100)
 
     asyncio.run(asyncio.wait_for(scenario(), 10))

@@ -6,7 +6,10 @@ import http.client
 import json
 import shutil
 import subprocess
+import zlib
 
+import jsonschema
+import openapi_spec_validator
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -44,8 +47,8 @@ def form(*dispositions):
         (f"{CLASSIFY}?version=2", shade(1), {}, 404, "no version 2"),
         (CLASSIFY, None, {}, 405, "POST an image"),
         ("/classify", shade(1), {}, 404, "/v1/models/NAME/classify"),
-        (CLASSIFY, form(b'name="a"; filename="a"', b'name="top_k"'), FORM, 400, "one file"),
-        (CLASSIFY, form(b'name="image"'), FORM, 400, "one file"),
+        (CLASSIFY, form(b'name="a"; filename="a"', b'name="top_k"'), FORM, 400, "nothing else"),
+        (CLASSIFY, form(b'name="image"'), FORM, 400, "nothing else"),
         (CLASSIFY, form(b'name="a"; filename="a"')[:90], FORM, 400, "Content-Type"),
         (CLASSIFY, shade(1), FORM, 400, "Content-Type"),
         (CLASSIFY, shade(1), {"Content-Type": "multipart/form-data"}, 400, "Content-Type"),
@@ -109,3 +112,40 @@ def test_the_page_classifies_and_keeps_text_as_text(shades_bundle, lenet_bundle,
         page.locator("#file").set_input_files(manifest)
         expect(page.get_by_role("alert")).to_contain_text("not a JPEG")
         expect(page.locator(".label")).to_have_count(0)
+
+
+def test_replies_follow_the_openapi_description(server):
+    _, description = server.http("/openapi.json")
+    openapi_spec_validator.validate(description)
+
+    def checked(path, body=None, headers=None, query=""):
+        status, reply = server.http(path.format(name="shades") + query, body, headers)
+        response = description["paths"][path]["post" if body else "get"]["responses"][str(status)]
+        schema = response["content"]["application/json"]["schema"]
+        jsonschema.validate(reply, schema | {"components": description["components"]})
+        return reply
+
+    classify = "/v1/models/{name}/classify"
+    several = form(b'name="a"; filename="a"', b'name="b"; filename="b"').replace(
+        shade(1), b"bad", 1
+    )
+    bad, good = checked(classify, several, FORM)["results"]
+    assert ("not a JPEG" in bad["error"], good["predictions"][0]["index"]) == (True, 1)
+    assert len(checked(classify, shade(1), query="?batch=true&embedding=true")["results"]) == 1
+    assert checked(classify, shade(1))["model"] == "shades"
+    assert checked("/v1/models/{name}/labels")["labels"][9] == "shade 9"
+    assert all(model["default"] for model in checked("/v1/models")["models"])
+    assert checked("/healthz") | checked("/readyz") == {"live": True, "ready": True}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "pack"),
+    [
+        ("gzip", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])),
+        ("deflate", zlib.compress),
+        ("deflate", lambda data: zlib.compress(data, wbits=-15)),
+    ],
+)
+def test_a_compressed_body(server, encoding, pack):
+    _, reply = server.http(CLASSIFY, pack(shade(7)), {"Content-Encoding": encoding})
+    assert reply["predictions"][0]["index"] == 7

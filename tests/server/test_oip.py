@@ -17,9 +17,11 @@ from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from convserve_proto import byte_tensors
+from convserve_server.api.http.oip_body import parse_request
 from shades import SHADES
 from support import ROOT, convserve, serving, shade
 
+KSERVE = ROOT / ".venv-kserve/bin/python"
 TENSOR = np.random.default_rng(0).normal(0.5, 0.2, (3, 3, 16, 16)).astype(np.float32)
 
 
@@ -203,7 +205,7 @@ def test_raw_bytes_are_tritons_and_are_read_whole_or_not_at_all(elements, cut):
     assert not raw or byte_tensors.unpack(raw[:-cut], len(elements)) is None
 
 
-def test_tensors_run_in_the_served_precision_and_need_their_bundle(tmp_path):
+def test_tensors_run_in_the_served_precision_from_the_bundle_that_was_loaded(tmp_path):
     for name in ("kept", "gone"):
         shutil.copytree(ROOT / "tests/bundles/format-1", tmp_path / name)
     manifest = tmp_path / "gone/manifest.json"
@@ -211,9 +213,10 @@ def test_tensors_run_in_the_served_precision_and_need_their_bundle(tmp_path):
     with serving(tmp_path / "kept", tmp_path / "gone", "--precision", "fast") as server:
         triton = Triton(tritonclient.grpc, server)
         kept = json.loads((tmp_path / "kept/manifest.json").read_text())["name"]
+        shutil.rmtree(tmp_path / "kept")
         response = triton.infer("input", TENSOR, model=kept).get_response()
         assert response.parameters["precision"].string_param == "int8"
-        shutil.rmtree(tmp_path / "gone")
+        (tmp_path / "gone/model.int8.weights").write_bytes(b"overwritten")
         with pytest.raises(
             InferenceServerException, match="can't be loaded for tensors"
         ) as failure:
@@ -242,3 +245,62 @@ def test_the_tester_speaks_each_protocol(server, tmp_path, protocol, model, per_
     )
     report = json.loads(process.stdout)
     assert (report["errors"], report["top1"], report["images"] > 0) == (0, 0.75, True)
+
+
+TEXT = base64.b64encode(PICTURE := shade(9) + b"\xfb\xff" * 40).decode()
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        base64.encodebytes(PICTURE).decode(),
+        base64.urlsafe_b64encode(PICTURE).decode(),
+        f"data:image/png;base64,{TEXT}",
+        {"b64": TEXT},
+    ],
+    ids=["lines", "url-safe", "data-url", "object"],
+)
+def test_base64_as_clients_write_it(server, element):
+    image = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [element]}
+    body = {"inputs": [image | {"parameters": None}], "parameters": None}
+    _, reply = server.http("/v2/models/shades/infer", json.dumps(body).encode())
+    assert np.argmax(reply["outputs"][0]["data"]) == 9
+
+
+def test_a_raw_binary_request(server):
+    headers = {"Inference-Header-Content-Length": 0}
+    _, reply = server.http("/v2/models/shades/infer", shade(9), headers)
+    assert np.frombuffer(reply[-4 * SHADES :], "<f4").argmax() == 9
+
+
+def test_long_json_is_read_in_pieces_that_join_up():
+    values = np.random.default_rng(0).normal(size=(300, 400)).astype(np.float32)
+    data = np.random.default_rng(0).bytes(1_000_001)
+    inputs = [
+        {"name": "input", "datatype": "FP32", "shape": [1], "data": values.tolist()},
+        {
+            "name": "image",
+            "datatype": "BYTES",
+            "shape": [1],
+            "data": [base64.encodebytes(data).decode()],
+        },
+    ]
+    _, (numbers, files) = parse_request(json.dumps({"inputs": inputs}, indent=1).encode(), 0)
+    assert (numbers.data.tolist(), files.data) == (values.ravel().tolist(), [data])
+
+
+@pytest.mark.skipif(not KSERVE.exists(), reason="needs kserve's own environment")
+def test_kserves_own_client(server):
+    script = f"""
+import asyncio, kserve, numpy as np
+async def main(url):
+    client = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2"))
+    assert await client.is_server_ready(url) and await client.is_server_live(url)
+    assert await client.is_model_ready(url, "shades")
+    tensor = kserve.InferInput("input", [1, 3, 16, 16], "FP32")
+    tensor.set_data_from_numpy(np.full((1, 3, 16, 16), 38 / 255, np.float32))
+    reply = await client.infer(url, kserve.InferRequest("shades", [tensor]), model_name="shades")
+    print(reply.outputs[0].as_numpy().argmax())
+asyncio.run(main({server.url!r}))
+"""
+    assert subprocess.check_output([KSERVE, "-c", script], text=True).split()[-1] == "9"

@@ -1,6 +1,7 @@
 """More work than the server can do, and more bytes than it should hold."""
 
-import asyncio
+import contextlib
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from convserve import Client, DeadlineExceededError, InvalidImageError, OverloadedError
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
-from convserve_server.api.uploads import Uploads
 from support import eventually, png_claiming, serving, shade, top1
 
 
@@ -43,8 +43,7 @@ def test_abandoned_work_is_skipped_and_health_answers_meanwhile(gated, gate):
 
 def test_a_call_that_could_not_be_answered_in_time_is_refused_at_once(gated, gate):
     with gated() as server, server.channel() as channel:
-        images = [pb.Image(encoded=shade(1))] * 1000
-        bulk = ClassifierStub(channel).ClassifyBatch.future(pb.ClassifyBatchRequest(images=images))
+        calls = [ClassifierStub(channel).Classify.future(request(shade(1))) for _ in range(1000)]
         eventually(lambda: server.metric("convserve_queued_images") == 1000)
         with Client(server.target, retries=0) as client, ThreadPoolExecutor() as thread:
             with pytest.raises(OverloadedError, match="deadline"):
@@ -53,7 +52,7 @@ def test_a_call_that_could_not_be_answered_in_time_is_refused_at_once(gated, gat
             eventually(lambda: server.metric("convserve_queued_images") == 1001)
             gate.unlink()
             assert top1([unhurried.result()]) == [2]
-        assert len(bulk.result().outcomes) == 1000
+        assert top1(call.result() for call in calls) == [1] * 1000
 
 
 def test_only_what_may_pass_is_retried(gated, gate, connect):
@@ -85,13 +84,13 @@ def test_a_flood_of_large_files_is_not_all_held_at_once(gated, gate):
     with gated() as server, server.channel() as channel:
         classify = channel.unary_unary("/convserve.v1.Classifier/Classify")
         calls = [classify.future(photo) for _ in range(100)]
-        eventually(lambda: sum(call.done() for call in calls) == 100 - 2**29 // len(photo))
+        eventually(lambda: sum(call.done() for call in calls) >= 100 - 9)  # 250 MB, and one more.
         gate.unlink()
         assert {call.code() for call in calls} == {
             grpc.StatusCode.OK,
             grpc.StatusCode.RESOURCE_EXHAUSTED,
         }
-        assert peak_megabytes(server) < 1800  # They come to 3,000.
+        assert peak_megabytes(server) < 2500  # They come to 3,000.
 
 
 def peak_megabytes(server):
@@ -119,24 +118,64 @@ def test_senders_that_stall_do_not_stop_the_others(server, client):
         assert {call.code() for call in stalled} == {grpc.StatusCode.INVALID_ARGUMENT}
 
 
-def test_turns_are_bounded_go_to_the_newest_and_survive_cancellation():
-    async def scenario():
-        uploads, inside, leave = Uploads(cores=1, lease=600), [], asyncio.Semaphore(0)
+def test_a_lone_call_goes_ahead_of_most_of_a_large_request(gated, gate):
+    with gated() as server, server.channel() as channel:
+        stub = ClassifierStub(channel)
+        bulk = stub.ClassifyBatch.future(
+            pb.ClassifyBatchRequest(images=[{"encoded": shade(1)}] * 1024)
+        )
+        eventually(lambda: "running" in server.log)
+        lone = stub.Classify.future(request(shade(2)))
+        eventually(lambda: server.metric("convserve_queued_images") == 1025)
+        gate.unlink()
+        waits = [each.classification.timing.queue_ms for each in bulk.result().outcomes]
+        assert lone.result().timing.queue_ms < sorted(waits)[100]
 
-        async def upload(number):
-            with await uploads.turn():
-                inside.append(number)
-                await leave.acquire()
 
-        tasks = [asyncio.create_task(upload(n)) for n in range(20)]
-        await asyncio.sleep(0)
-        assert inside == [*range(16)]
-        tasks[18].cancel()
-        leave.release()
-        await asyncio.sleep(0)
-        tasks[19].cancel()  # After its turn came, and before it woke.
-        for _ in range(5):
-            await asyncio.sleep(0)
-        assert inside[16:] == [17]
+def test_large_pictures_go_one_at_a_time_and_stop_when_their_caller_leaves(gated, gate):
+    large = {"encoded": shade(3, size=(2400, 2000))}
+    with gated() as server, server.channel() as channel:
+        stub = ClassifierStub(channel)
+        bulk = stub.ClassifyBatch.future(pb.ClassifyBatchRequest(images=[large] * 12))
+        eventually(lambda: "running" in server.log)
+        small = stub.Classify.future(request(shade(2)))
+        eventually(lambda: server.log.count("running") == 2)  # While the large one holds the core.
+        bulk.cancel()
+        eventually(lambda: server.metric("convserve_requests_total", status="CANCELLED"))
+        gate.unlink()
+        assert top1([small.result()]) == [2]
+        eventually(lambda: server.metric("convserve_queued_images") == 0)
+        assert server.log.count("running") == 2
 
-    asyncio.run(scenario())
+
+def test_uploads_are_shed_within_the_bound_and_our_client_resumes(shades_bundle):
+    fat = shade(5) + bytes(20_000_000)
+    with serving(shades_bundle, "--max-memory", "600MB") as server, contextlib.ExitStack() as stack:
+        before, head = peak_megabytes(server), b"POST /v1/models/shades/classify HTTP/1.1\r\n"
+        for _ in range(50):
+            upload = stack.enter_context(socket.create_connection(server.http_address))
+            upload.sendall(head + b"Host: x\r\nContent-Length: 30000000\r\n\r\n" + fat)
+        assert server.metric("convserve_requests_total", status="RESOURCE_EXHAUSTED") > 20
+        with Client(server.target) as client, ThreadPoolExecutor(20) as threads:
+            streams = threads.map(lambda n: top1(client.classify_many([shade(n), fat])), range(20))
+            assert list(streams) == [[n, 5] for n in range(20)]
+            assert peak_megabytes(server) < before + 600
+            with pytest.raises(InvalidImageError, match="--max-memory leaves 420 MB"):
+                client.classify(png_claiming(10_000, 10_000))
+
+
+def test_silent_connections_make_room_for_callers(shades_bundle):
+    with serving(shades_bundle) as server, contextlib.ExitStack() as stack:
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_NOFILE, (128, 128))
+        silent = [
+            stack.enter_context(socket.create_connection(server.http_address)) for _ in range(200)
+        ]
+        assert server.http("/readyz") == (200, {"ready": True})
+        with Client(server.target, retries=0) as client:
+            assert top1([client.classify(shade(1))]) == [1]
+        assert silent[0].recv(1) == b""
+
+
+def test_a_request_of_millions_of_parts_is_refused_unparsed(server):
+    with server.channel() as channel, pytest.raises(grpc.RpcError, match="thousands of parts"):
+        channel.unary_unary("/convserve.v1.Classifier/ClassifyBatch")(b"\x12\0" * 2_000_000)

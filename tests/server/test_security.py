@@ -1,7 +1,10 @@
 """TLS, clients' certificates and API keys, on every way in."""
 
+import collections
+import itertools
 import json
 import shutil
+import signal
 import socket
 import ssl
 
@@ -17,7 +20,7 @@ from convserve_models.errors import ModelError
 from convserve_models.inference.session import Session
 from convserve_proto.files.credentials import read_keys
 from convserve_proto.files.errors import CredentialsError
-from support import SERVER_ENV, assert_refused, convserve, serving, shade, top1
+from support import SERVER_ENV, assert_refused, convserve, eventually, serving, shade, top1
 
 KEY, OLD_KEY = "k3y-SECRET", "old-SECRET"
 CLASSIFY = "/v1/models/shades/classify"
@@ -191,3 +194,33 @@ def test_a_graph_reads_no_file_but_its_weights(
         weights.write_bytes(b"")
     with pytest.raises(ModelError):
         Session(graph.SerializeToString(), weights, threads=1)
+
+
+def test_keys_and_certificates_are_read_again(shades_bundle, files, tmp_path):
+    own = shutil.copytree(files, tmp_path / "secrets")
+    with (
+        serving(
+            shades_bundle, *identity(own, "server"), "--api-key-file", own / "keys.txt"
+        ) as server,
+        Client(server.target, tls=tls(files), api_key=OLD_KEY, retries=0) as old,
+    ):
+        stream = old.classify_many(itertools.repeat(shade(1)))
+        next(stream)
+        for suffix in (".pem", ".key"):
+            shutil.copy(own / f"foreign{suffix}", own / f"server{suffix}")
+        (own / "keys.txt").write_text(KEY)
+        server.process.send_signal(signal.SIGHUP)
+        with pytest.raises(AuthenticationError):
+            collections.deque(stream, 0)
+        eventually(lambda: "Read the certificates again" in server.log)
+
+        renewed = tls(files, ca="foreign-ca")
+        assert server.http("/readyz", tls=renewed.context())[0] == 200
+        with Client(server.target, tls=renewed, api_key=KEY) as new:
+            assert top1([new.classify(shade(2))]) == [2]
+            (own / "server.key").write_text("half")
+            (own / "keys.txt").write_text("# None.")
+            eventually(lambda: "stay in use" in server.log and "no key is accepted" in server.log)
+            with pytest.raises(AuthenticationError):
+                new.classify(shade(2))
+        assert server.http("/readyz", tls=renewed.context())[0] == 200

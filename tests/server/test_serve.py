@@ -8,6 +8,9 @@ import psutil
 import pytest
 
 from convserve import Client, ConvserveError, UnavailableError
+from convserve_models.export.destination import staged
+from convserve_models.zoo import ZOO
+from convserve_models.zoo.cache import cache_folder
 from support import (
     ROOT,
     SERVER_ENV,
@@ -93,7 +96,8 @@ def test_refusals_at_start(shades_bundle, tmp_path):
     twin = shutil.copytree(shades_bundle, tmp_path / "twin")
     assert_refused(convserve("serve", "resnet51", env=SERVER_ENV), "resnet51", "resnet50")
     assert_refused(convserve("serve", shades_bundle, twin, env=SERVER_ENV), "both version 1")
-    assert_refused(convserve("serve", tmp_path, env=SERVER_ENV), "NAME/VERSION/")
+    assert_refused(convserve("serve", tmp_path, env=SERVER_ENV), "twin is a bundle with no version")
+    assert_refused(convserve("serve", ROOT / "examples", env=SERVER_ENV), "NAME/VERSION/")
     (twin / "model.weights").write_bytes(b"half")
     assert_refused(convserve("serve", twin, env=SERVER_ENV), "damaged", "model.weights")
     (twin / "manifest.json").write_text('{"format_version": 99}')
@@ -145,3 +149,17 @@ def test_a_dead_or_stuck_worker_ends_the_server(shades_bundle, fault, cause):
             client.classify(shade(1))
         assert server.process.wait(30) == 1
         assert cause in server.log
+
+
+def test_a_cache_entry_that_lacks_a_file_is_exported_again(lenet_bundle, bundle_cache):
+    entry = shutil.copytree(lenet_bundle, cache_folder(ZOO["lenet5"]), dirs_exist_ok=True)
+    (entry / "model.weights").unlink()
+    (left := bundle_cache / ".partial-killed").mkdir()
+    with serving("lenet5") as server:
+        assert "is not whole" in server.log
+    assert ((entry / "model.weights").exists(), left.exists()) == (True, False)
+
+
+def test_an_export_under_way_is_not_taken_for_a_killed_one(tmp_path):
+    with staged(tmp_path / "a", replace=False) as first, staged(tmp_path / "b", replace=False):
+        assert first.exists()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -87,13 +88,44 @@ def test_a_version_that_is_overwritten_in_place(repository):
         assert top1([client.classify(shade(2))]) == [2]
 
 
-def test_at_start_a_bad_version_is_fatal_only_if_it_is_the_last(repository, shades_bundle):
+def test_at_start_a_bad_version_is_fatal_only_if_nothing_can_be_served(repository, shades_bundle):
     (shutil.copytree(shades_bundle, repository / "reds/2") / "model.onnx").unlink()
+    for stray in ("reds/2.bak", "unversioned", "bad name/1"):
+        shutil.copytree(shades_bundle, repository / stray)
+    shutil.copytree(repository / "reds/2", repository / "broken/1")
     with serving(repository) as server, Client(server.target) as client:
         assert loaded(client) == [("reds", 1)]
+        assert server.metric("convserve_rejected_bundles") == 5
         assert "model.onnx is missing" in server.log
     shutil.rmtree(repository / "reds/1")
     assert_refused(convserve("serve", repository, env=SERVER_ENV), "model.onnx is missing")
+
+
+def test_a_vanished_folder_does_not_freeze_the_others(repository, shades_bundle, tmp_path):
+    shutil.copytree(shades_bundle, tmp_path / "blues/1")
+    with serving(tmp_path / "blues", repository) as server, Client(server.target) as client:
+        (tmp_path / "blues").rename(tmp_path / "unmounted")
+        eventually(lambda: "blues can't be read" in server.log)
+        shutil.copytree(shades_bundle, repository / "reds/2")
+        eventually(lambda: loaded(client) == [("blues", 1), ("reds", 1), ("reds", 2)])
+
+
+def test_an_emptied_repository_is_not_ready_and_a_restart_waits(repository, shades_bundle):
+    with serving(repository) as server, ThreadPoolExecutor() as thread:
+        shutil.rmtree(repository / "reds")
+        eventually(lambda: server.http("/readyz")[0] == 503)
+        server.process.terminate()
+        server.process.wait(30)
+
+        def refill():
+            with Client(server.target, retries=10) as client:
+                assert eventually(lambda: client.list_models() == [])
+            shutil.copytree(shades_bundle, repository / "reds/3")
+
+        refilled = thread.submit(refill)
+        with serving(repository, "--port", server.port) as again:
+            refilled.result()
+            assert again.http("/readyz")[0] == 200
 
 
 def test_an_unloaded_model_frees_its_memory_though_a_stream_stays_open(repository, tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -9,7 +10,8 @@ from convserve._transport import wire
 from convserve._transport.retry import Attempts, Replicas
 from convserve.arguments import READ_AHEAD_BYTES
 from convserve.errors import ConvserveError, InvalidImageError, UnavailableError
-from convserve.images import ImageLike
+from convserve.feed import AsyncFeed, Fed, Feed
+from convserve.images import size_of
 from convserve.results import Result
 from convserve_proto import MAX_IMAGES_PER_MESSAGE
 from convserve_proto.v1 import classifier_pb2 as pb
@@ -21,6 +23,7 @@ _MIN_WINDOW, _MAX_WINDOW = 4, MAX_IMAGES_PER_MESSAGE
 _REQUEST_BYTES = 2**20  # Packing images saves calls, which only matters for small ones.
 
 _Images = deque[tuple[pb.Image, int]]  # Each with its size.
+Event = Fed | pb.ClassifyBatchResponse | ConvserveError  # The last is what broke a stream.
 NextRequest = Callable[[], pb.ClassifyBatchRequest | None]
 
 
@@ -34,7 +37,7 @@ class Bulk:
         self, query: pb.Query, return_exceptions: bool, replicas: Replicas, timeout: float | None
     ) -> None:
         self._query, self._return_exceptions = query, return_exceptions
-        self._replicas, self.timeout = replicas, timeout
+        self._replicas, self._timeout = replicas, timeout
         self._replica = 0
         self._attempts: Attempts | None = None  # Since the last response.
         self._answered_before = False
@@ -45,14 +48,27 @@ class Bulk:
         self._unanswered: _Images = deque()
         self._unsent: _Images = deque()  # Those of them that the current stream has yet to take.
         self._answers: deque[Result | ConvserveError] = deque()
-        self._ended = False
+        self._ended = self._feeding = False
+        self._waiting_since = 0.0
         self._source_error: Exception | None = None
 
+    def ask(self, feed: Feed | AsyncFeed) -> None:
+        """Lets the feed read as far ahead as there is room for."""
+        room = self._window - len(self._slots), READ_AHEAD_BYTES - self._bytes
+        if not (self._ended or self._feeding) and min(room) > 0:
+            self._feeding = True
+            feed.ask(*room)
+
     @property
-    def has_room(self) -> bool:
-        return (
-            not self._ended and len(self._slots) < self._window and self._bytes < READ_AHEAD_BYTES
-        )
+    def awaits_answers(self) -> bool:
+        return bool(self._unanswered)
+
+    @property
+    def patience(self) -> float | None:
+        """How long to wait for the next event. The wait for an image has no limit."""
+        if self._timeout is None or not self._unanswered:
+            return None
+        return max(self._waiting_since + self._timeout - time.monotonic(), 0)
 
     def unfinished(self) -> bool:
         """Raises what the images' iterator raised, once all that came before has been yielded."""
@@ -62,26 +78,24 @@ class Bulk:
             raise self._source_error
         return False
 
-    def add(self, image: ImageLike) -> None:
-        try:
-            message = wire.to_message(image)
-        except InvalidImageError as error:
-            self._slots.append(error)
-            return
-        size = message.ByteSize()
-        self._slots.append(size)
-        self._bytes += size
-        self._unanswered.append((message, size))
-        self._unsent.append((message, size))
-
-    def end(self, reason: Exception) -> None:
-        """Takes the exception that stopped the images' iterator."""
-        self._ended = True
-        if not isinstance(reason, StopIteration | StopAsyncIteration):
-            self._source_error = reason
+    def add(self, fed: Fed) -> None:
+        self._feeding = not fed.pauses
+        if fed.image is None:
+            self._ended, self._source_error = True, fed.error
+        elif isinstance(fed.image, InvalidImageError):
+            self._slots.append(fed.image)
+        else:
+            if not self._unanswered:
+                self._waiting_since = time.monotonic()
+            sized = wire.message_of(fed.image), size_of(fed.image)
+            self._slots.append(sized[1])
+            self._bytes += sized[1]
+            self._unanswered.append(sized)
+            self._unsent.append(sized)
 
     def new_stream(self) -> tuple[int, NextRequest]:
         """The replica to open it to, and its requests, which a second thread may fetch."""
+        self._waiting_since = time.monotonic()
         self._replica, self._unsent = self._replicas.pick(), self._unanswered.copy()
         return self._replica, functools.partial(self._next_request, self._unsent)
 
@@ -94,9 +108,11 @@ class Bulk:
 
         A server that has answered before is taken to be restarting, and gets the whole timeout.
         """
+        if not self._unanswered:  # The stream was idle, and the next image opens another.
+            return 0
         patient = self._answered_before and self._replicas.retries
         self._attempts = self._attempts or Attempts(
-            self._replicas, self.timeout, math.inf if patient else None
+            self._replicas, self._timeout, math.inf if patient else None
         )
         self._attempts.failed(self._replica, error)
         return self._attempts.pause
@@ -114,6 +130,7 @@ class Bulk:
 
     def receive(self, response: pb.ClassifyBatchResponse) -> None:
         self._attempts, self._answered_before = None, True
+        self._waiting_since = time.monotonic()
         for outcome in response.outcomes:
             self._unanswered.popleft()
             if outcome.HasField("error"):

@@ -9,7 +9,7 @@ from convserve import errors
 from convserve.arguments import check_query
 from convserve.images import ImageLike, to_source
 from convserve.results import ModelInfo, Prediction, Result, Timing
-from convserve_proto import RawImage
+from convserve_proto import ImageSource, RawImage
 from convserve_proto.files.credentials import KEY_VARIABLE
 from convserve_proto.v1 import classifier_pb2 as pb
 
@@ -28,8 +28,17 @@ def query(model: str | None, version: int | None, top_k: int, embedding: bool = 
     return pb.Query(model=model, version=version, top_k=min(top_k, 2**32 - 1), embedding=embedding)
 
 
+def labels_request(model: str | None, version: int | None) -> pb.ListLabelsRequest:
+    check_query(version, top_k=1)
+    return pb.ListLabelsRequest(model=model, version=version)
+
+
 def to_message(image: ImageLike) -> pb.Image:
-    if isinstance(source := to_source(image), RawImage):
+    return message_of(to_source(image))
+
+
+def message_of(source: ImageSource) -> pb.Image:
+    if isinstance(source, RawImage):
         return pb.Image(pixels=pb.Pixels(**source._asdict()))
     return pb.Image(encoded=source)
 
@@ -60,6 +69,7 @@ def models_of(reply: pb.ListModelsResponse) -> list[ModelInfo]:
             (m.input_height, m.input_width, m.input_channels),
             m.draft,
             m.head or "softmax",
+            m.is_default,
         )
         for m in reply.models
     ]

@@ -17,6 +17,7 @@ from convserve.bench.tally import Tally
 
 _PROGRESS_SECONDS = 0.2
 _PAUSE_AFTER_FAILURE = 0.01  # A closed loop would spin against a server that is down.
+_CATCH_UP_SECONDS = 0.25
 _MAX_UNANSWERED = 20_000
 _NOT_SENT = Failure("NOT_SENT", f"The tester already had {_MAX_UNANSWERED:,} calls unanswered.")
 
@@ -98,6 +99,13 @@ class _Run:
                 due += gap if load.arrivals == "constant" else chance.expovariate(1 / gap)
                 await asyncio.sleep(min(due, share.duration) - self._now())
                 if due >= share.duration:
+                    break
+                if self._now() > share.duration + _CATCH_UP_SECONDS:
+                    calls_left = math.ceil((share.duration - max(due, 0)) / gap)
+                    self._tally.errors[_NOT_SENT.status] += calls_left * len(share.calls[0][0])
+                    self._tally.examples[_NOT_SENT.status] = "The tester could not keep up."
+                    for task in unanswered:  # Their latency would be the tester's own.
+                        task.cancel()
                     break
                 if len(unanswered) < _MAX_UNANSWERED:
                     unanswered.add(task := calls.create_task(self._call(due)))

@@ -103,7 +103,12 @@ class HttpEndpoint:
         if isinstance(response, Failure):
             return self
         models = [
-            pb.ModelInfo(name=each["name"], version=each["version"], head=each.get("head"))
+            pb.ModelInfo(
+                name=each["name"],
+                version=each["version"],
+                head=each.get("head"),
+                is_default=each.get("default"),
+            )
             for each in json.loads(response[0])["models"]
         ]
         return replace(self, tagging=is_tagger(models, self.model, self.version))

@@ -85,7 +85,9 @@ def _timeline(tally: Tally, seconds: float) -> Iterator[Interval]:
 
 def _warnings(tally: Tally) -> Iterator[str]:
     cure = "Use more --processes, or another machine."
-    if (busiest := max(tally.cores_used, default=0)) > _BUSY_CORES:
+    if unsent := tally.errors["NOT_SENT"]:
+        yield f"The tester was the limit: {unsent:,} images were never sent. {cure}"
+    elif (busiest := max(tally.cores_used, default=0)) > _BUSY_CORES:
         yield f"The tester may be the limit: a process of it used {busiest:.0%} of a core. {cure}"
     late = tally.lateness.percentile_ms(99)
     if late > max(2, 0.2 * tally.latency.percentile_ms(99)):

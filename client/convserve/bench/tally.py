@@ -66,7 +66,7 @@ class Tally:
     total_ms: list[float] = field(default_factory=lambda: [0.0] * 5)
     slices: defaultdict[int, Slice] = field(default_factory=lambda: defaultdict(Slice))
     cores_used: list[float] = field(default_factory=list)  # By each process.
-    abandoned_waits: list[float] = field(default_factory=list)  # Of calls cut short by Ctrl-C.
+    abandoned_waits: list[float] = field(default_factory=list)  # Of calls that were cut short.
 
     @property
     def interval(self) -> float:

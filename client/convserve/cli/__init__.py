@@ -12,6 +12,7 @@ from convserve.cli.classify import classify
 from convserve.cli.evaluate import evaluate
 from convserve.cli.export import export
 from convserve.cli.inspect import inspect
+from convserve.cli.promote import promote
 from convserve.cli.serve import serve
 from convserve.cli.signals import Interrupted, interrupt_on_signals
 from convserve.cli.terminal import printable
@@ -39,7 +40,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[bench, classify, evaluate, export, inspect, serve, train],
+    commands=[bench, classify, evaluate, export, inspect, promote, serve, train],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="convserve")

@@ -1,6 +1,7 @@
 """`convserve serve`"""
 
 import logging
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from convserve_proto.files.credentials import KEY_VARIABLE
 from convserve_proto.files.errors import CredentialsError
 from convserve_server.errors import ServeError
 
+_LEAST_MEMORY = 100e6
 _SECONDS = click.FloatRange(0, 3600)
 
 
@@ -25,6 +27,17 @@ class _Port(click.IntRange):
                 "convserve. Pass --port, or set `enableServiceLinks: false` on the pod."
             )
         return super().convert(value, param, ctx)
+
+
+def _bytes(text: str) -> int:
+    if found := re.fullmatch(
+        r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG])(i?)B?", text.strip(), re.IGNORECASE
+    ):
+        number, unit, binary = found.groups()
+        size = float(number) * (1024 if binary else 1000) ** (2 if unit in "Mm" else 3)
+        if size >= _LEAST_MEMORY:
+            return round(size)
+    raise ValueError(f"Give at least 100MB, as in 800MB or 4GB, not {text!r}.")
 
 
 @click.command(context_settings={"auto_envvar_prefix": "CONVSERVE"})
@@ -50,7 +63,15 @@ class _Port(click.IntRange):
     type=click.IntRange(min=1),
     metavar="N",
     default=1024,
-    help="Images held at once. Calls past that are refused, and streams wait.",
+    help="How many images of small requests may wait; bulk work may hold four times as many. Past "
+    "that, calls are refused and streams wait.",
+)
+@click.option(
+    "--max-memory",
+    type=_bytes,
+    metavar="SIZE",
+    help="The most memory that requests may take, beside the models, as in 4GB or 800MB; by "
+    "default 2.5GB, or half of a container's limit if that is less.",
 )
 @click.option(
     "--drain-delay",
@@ -77,6 +98,13 @@ class _Port(click.IntRange):
     "--api-key-file",
     type=EXISTING_FILE,
     help=f"Require one of these keys, one on each line. Or set {KEY_VARIABLE}.",
+)
+@click.option(
+    "--cors-origin",
+    multiple=True,
+    metavar="ORIGIN",
+    help="Let web pages from this site, such as https://app.example.com, call the server. It can "
+    "be given several times.",
 )
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
 @click.option("--log-requests", is_flag=True, help="Log each request's status and latency.")

@@ -26,7 +26,7 @@ def load(
     device: str = "auto",
     version: int | None = None,
 ) -> "LocalModel":
-    """Loads a bundle, a zoo model, or one version from a folder of them (by default the highest).
+    """Loads a bundle, a zoo model, or one of a folder's versions (as a server would choose).
 
     `precision` and `device` are those of `convserve serve`.
     """
@@ -64,6 +64,16 @@ class LocalModel:
     def list_models(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> list[ModelInfo]:
         return [self._runner().info]
 
+    def labels(
+        self,
+        model: str | None = None,
+        *,
+        version: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> list[str]:
+        """The class names, in class order."""
+        return [*self._runner(model, version).labels]
+
     def classify(
         self,
         image: ImageLike,
@@ -74,7 +84,7 @@ class LocalModel:
         embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
-        """Classifies a path, a file's bytes, a PIL image, or a uint8 array with channels last."""
+        """Classifies a path, a file's bytes or object, a PIL image, or a uint8 array."""
         (result,) = self.classify_many(
             [image], model, version=version, top_k=top_k, embedding=embedding, timeout=timeout
         )
@@ -124,29 +134,28 @@ class LocalModel:
         """
         check_iterable(images)
         check_query(version, top_k)
-        source = iter(images)
 
         def outcomes() -> Generator[Result | ConvserveError, None, None]:
-            runner = self._runner()  # Holding `self` keeps the model open.
-            name, loaded = runner.info.name, runner.info.version
-            if model and model != name:
-                raise ModelNotFoundError(f"There is no model {model!r}. {name} is loaded.")
-            if version and version != loaded:
-                raise ModelNotFoundError(f"{name} has no version {version}. {loaded} is loaded.")
+            runner = self._runner(model, version)  # Holding `self` keeps the model open.
             if embedding:
                 with _own_errors():
-                    runner.predictor.check_embeddings(name)
-            yield from runner.classify(source, top_k, embedding, timeout, return_exceptions)
+                    runner.predictor.check_embeddings(runner.info.name)
+            yield from runner.classify(images, top_k, embedding, timeout, return_exceptions)
 
         return outcomes()
 
-    def _runner(self) -> "Runner":
+    def _runner(self, model: str | None = None, version: int | None = None) -> "Runner":
         if not self._close.alive:
             raise ConvserveError("The model has been closed. Load it again.")
         if (pid := os.getpid()) not in self._runners:
             with _own_errors():
                 self._runners[pid] = self._open()
-        return self._runners[pid]
+        name, loaded = (runner := self._runners[pid]).info.name, runner.info.version
+        if model and model != name:
+            raise ModelNotFoundError(f"There is no model {model!r}. {name} is loaded.")
+        if version and version != loaded:
+            raise ModelNotFoundError(f"{name} has no version {version}. {loaded} is loaded.")
+        return runner
 
 
 @contextlib.contextmanager

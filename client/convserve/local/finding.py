@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from convserve.errors import ModelNotFoundError
 from convserve_models.bundle import is_bundle, read_manifest
-from convserve_models.bundle.versions import holds_bundles, named, subfolders, version_of
+from convserve_models.bundle.promotion import default_version, promoted_version
+from convserve_models.bundle.versions import bundles_in, named
 from convserve_models.progress import PrintedProgress
 from convserve_models.zoo import ZOO
 from convserve_models.zoo.cache import cached_bundle
@@ -22,14 +23,12 @@ def find_model(model: str, version: int | None) -> Found:
     folder = Path(model).absolute()
     if is_bundle(folder):
         name, versions = read_manifest(folder).name, {1: folder}
-    elif holds_bundles(folder):
-        bundles = filter(is_bundle, subfolders(folder))
-        name, versions = named(folder).name, {n: p for p in bundles if (n := version_of(p))}
+    elif versions := bundles_in(folder):
+        name = named(folder).name
+        version = version or default_version(versions, promoted_version(folder))
     elif model in ZOO:
         name, versions = model, {1: cached_bundle(ZOO[model], PrintedProgress())}
     else:
-        name, versions = model, {}
-    if not versions:
         raise ModelNotFoundError(
             f"{model!r} is not a zoo model ({', '.join(ZOO)}), a bundle from `convserve export`, "
             "or one model's folder of numbered versions."

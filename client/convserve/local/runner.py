@@ -5,12 +5,13 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from convserve.arguments import READ_AHEAD_BYTES
 from convserve.errors import ConvserveError, DeadlineExceededError, InvalidImageError
-from convserve.images import ImageLike, to_source
+from convserve.feed import Fed, Feed
+from convserve.images import ImageLike, size_of
 from convserve.local.finding import Found
 from convserve.results import ModelInfo, Prediction, Result, Timing
 from convserve_models.bundle import Bundle
@@ -21,10 +22,12 @@ from convserve_models.inference.devices import Devices
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.predictor import Answer, Predictor
 from convserve_models.inference.session import EMBEDDING
-from convserve_proto import MAX_IMAGES_PER_MESSAGE, ImageSource, RawImage
+from convserve_proto import MAX_IMAGES_PER_MESSAGE, ImageSource
 
 # For each worker: one batch running, one waiting, and one finished out of turn.
 _BATCHES_AHEAD = 3
+
+_Events = queue.SimpleQueue[Fed | None]  # None says that a job has finished.
 
 
 @dataclass(slots=True)
@@ -33,13 +36,9 @@ class _Job:
     top_k: int
     embedding: bool
     queued_at: float
-    finished: queue.SimpleQueue[None]  # Its caller waits on this.
+    finished: _Events  # Its caller waits on this.
     outcome: Answer | Exception | None = None
     abandoned: bool = False
-
-    @property
-    def size(self) -> int:
-        return len(self.image.data if isinstance(self.image, RawImage) else self.image)
 
 
 class Runner:
@@ -47,16 +46,17 @@ class Runner:
         bundle = Bundle.open(found.folder)
         self._devices = Devices(device, precision, usable_cores())
         predictor = self.predictor = self._devices.open(bundle)
-        engine, self._labels = predictor.engine, bundle.manifest.labels
+        engine, self.labels = predictor.engine, bundle.manifest.labels
         self.info = ModelInfo(
             found.name,
             found.version,
             predictor.precision,
             engine.device,
-            len(self._labels),
+            len(self.labels),
             bundle.manifest.preprocessing.shape,
             isinstance(predictor, DraftedPredictor),
             bundle.manifest.head,
+            is_default=True,
         )
         self._batcher = Batcher(self._devices.cores)
         self._lane = Lane(functools.partial(_run, predictor), engine.max_batch, engine.max_workers)
@@ -72,52 +72,57 @@ class Runner:
 
     def classify(
         self,
-        images: Iterator[ImageLike],
+        images: Iterable[ImageLike],
         top_k: int,
         embedding: bool,
         timeout: float | None,
         return_exceptions: bool,
     ) -> Iterator[Result | ConvserveError]:
-        """`images` is read in the caller's thread. What it raises is raised in its turn."""
-        jobs, finished, held = deque[_Job](), queue.SimpleQueue[None](), 0
-        end: Exception | None = None
+        """What `images` raises is raised in its turn."""
+        jobs, events, held = deque[_Job](), _Events(), 0
+        feed, feeding = Feed(images, events.put), False
+        end: Fed | None = None
         try:
             while jobs or not end:
                 if jobs and jobs[0].outcome is not None:
-                    held -= (job := jobs.popleft()).size
+                    held -= size_of((job := jobs.popleft()).image)
                     outcome = self._outcome(job)
                     if isinstance(outcome, ConvserveError) and not return_exceptions:
                         raise outcome
                     yield outcome
-                elif not end and len(jobs) < self._window and held < READ_AHEAD_BYTES:
-                    try:
-                        image = next(images)
-                    except Exception as reason:
-                        end = reason
+                    continue
+                room = self._window - len(jobs), READ_AHEAD_BYTES - held
+                if not (end or feeding) and min(room) > 0:
+                    feeding = True
+                    feed.ask(*room)
+                if fed := events.get(
+                    timeout=max(timeout, 0) if jobs and timeout is not None else None
+                ):
+                    feeding = not fed.pauses
+                    if fed.image is None:
+                        end = fed
                     else:
-                        jobs.append(job := self._start(image, top_k, embedding, finished))
-                        held += job.size
-                else:
-                    finished.get(timeout=timeout if timeout is None else max(timeout, 0))
+                        jobs.append(job := self._start(fed.image, top_k, embedding, events))
+                        held += size_of(job.image)
         except queue.Empty:
             raise DeadlineExceededError("No answer came within the timeout. Raise it.") from None
         finally:
             for job in jobs:
                 job.abandoned = True
-        if not isinstance(end, StopIteration):
-            raise end
+            feed.close()
+        if end.error:
+            raise end.error
 
     def _start(
-        self, image: ImageLike, top_k: int, embedding: bool, finished: queue.SimpleQueue[None]
+        self, image: ImageSource | InvalidImageError, top_k: int, embedding: bool, events: _Events
     ) -> _Job:
-        try:
-            job = _Job(to_source(image), top_k, embedding, time.perf_counter(), finished)
-        except InvalidImageError as error:
-            return _Job(b"", top_k, embedding, 0, finished, error)
+        if isinstance(image, InvalidImageError):
+            return _Job(b"", top_k, embedding, 0, events, image)
+        job = _Job(image, top_k, embedding, time.perf_counter(), events)
         with self._closing:
             if self._closed:
                 raise ConvserveError("The model has been closed. Load it again.")
-            self._batcher.submit(self._lane, [job])
+            self._batcher.submit(self._lane, [job], sender=events)
         return job
 
     def _outcome(self, job: _Job) -> Result | ConvserveError:
@@ -125,7 +130,7 @@ class Runner:
         if isinstance(answer, Answer):
             ranked = zip(answer.classes, answer.probabilities, strict=True)
             return Result(
-                [Prediction(index, self._labels[index], value) for index, value in ranked],
+                [Prediction(index, self.labels[index], value) for index, value in ranked],
                 info.name,
                 info.version,
                 info.precision,

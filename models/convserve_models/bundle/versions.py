@@ -7,12 +7,14 @@ from pathlib import Path
 from convserve_models.bundle import is_bundle
 
 
-def version_of(folder: Path) -> int | None:
-    return int(folder.name) if re.fullmatch("0*[1-9][0-9]{0,8}", folder.name) else None
+def parse_version(text: str) -> int | None:
+    return int(text) if re.fullmatch("0*[1-9][0-9]{0,8}", text) else None
 
 
-def holds_bundles(folder: Path) -> bool:
-    return can_list(folder) and any(map(is_bundle, subfolders(folder)))
+def bundles_in(model: Path) -> dict[int, Path]:
+    """By version."""
+    folders = subfolders(model) if can_list(model) else []
+    return {n: path for path in folders if (n := parse_version(path.name)) and is_bundle(path)}
 
 
 def named(folder: Path) -> Path:

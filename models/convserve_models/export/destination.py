@@ -10,6 +10,8 @@ from pathlib import Path
 from convserve_models.bundle import MANIFEST_FILE, is_bundle, read_manifest
 from convserve_models.errors import ModelError
 
+_SCRATCH = ".partial-"
+
 
 def check_destination(out: Path, replace: bool) -> None:
     if is_bundle(out):
@@ -27,9 +29,7 @@ def staged(out: Path, replace: bool) -> Iterator[Path]:
     check_destination(out, replace)
     out = out.resolve()
     # The nearest folder that exists is on the right file system, even if `out` is a mount point.
-    stage = next(p for p in (out, *out.parents) if p.exists()) / f".partial-{uuid.uuid4().hex}"
-    stage.mkdir()
-    try:
+    with _scratch_in(next(p for p in (out, *out.parents) if p.exists())) as stage:
         yield stage
         for path in stage.iterdir():
             with path.open("rb+") as file:
@@ -40,8 +40,38 @@ def staged(out: Path, replace: bool) -> Iterator[Path]:
         else:
             out.parent.mkdir(parents=True, exist_ok=True)
             stage.rename(out)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _scratch_in(parent: Path) -> Iterator[Path]:
+    """It is locked for as long as it is in use, so one that is not was left by a killed export."""
+    stage = parent / f"{_SCRATCH}{uuid.uuid4().hex}"
+    with contextlib.ExitStack() as in_use:
+        with _locked(parent):  # No other is then between making and locking its own.
+            for other in parent.glob(f"{_SCRATCH}*"):
+                with _locked(other, wait=False) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(other, ignore_errors=True)
+            stage.mkdir()
+            in_use.enter_context(_locked(stage))
+            in_use.callback(shutil.rmtree, stage, ignore_errors=True)
+        yield stage
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Yields whether it got the lock. Some network file systems can't lock a folder."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            import fcntl  # Windows has none, and has failed by now.
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            locked = False
+        else:
+            locked = True
+        yield locked
 
 
 def _move_files(stage: Path, out: Path) -> None:

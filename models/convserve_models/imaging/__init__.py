@@ -9,9 +9,9 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.imaging.budget import PixelBudget
+from convserve_models.imaging.budget import DecodingBudget
 from convserve_models.imaging.digit import frame_digits, page_view
-from convserve_models.imaging.picture import MAX_PIXELS, Picture, Pixels, open_picture
+from convserve_models.imaging.picture import MAX_DECODING_BYTES, Picture, Pixels, open_picture
 from convserve_models.imaging.view import View, reduction_for, render, view_of, whole_view
 from convserve_proto import ImageSource
 
@@ -26,14 +26,12 @@ __all__ = [
     "thumbnail",
 ]
 
-PROCESS_BUDGET = PixelBudget(MAX_PIXELS)
+PROCESS_BUDGET = DecodingBudget(MAX_DECODING_BYTES)
 
 
-def decode(
-    source: ImageSource, recipe: Preprocessing, budget: PixelBudget = PROCESS_BUDGET
-) -> Pixels:
+def decode(source: ImageSource, recipe: Preprocessing) -> Pixels:
     """The step that one image can fail, with ImageError. Its heavy parts release the GIL."""
-    with budget.for_one_picture() as reserve:
+    with PROCESS_BUDGET.for_one_picture() as reserve:
         picture = open_picture(source, recipe.channels, reserve)
         return render(picture, _view(picture, recipe))
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.errors import ImageError
-from convserve_models.imaging import PROCESS_BUDGET, Pixels, assemble, decode
-from convserve_models.imaging.budget import NoBudgetError, PixelBudget
+from convserve_models.errors import ImageError, PutOffError
+from convserve_models.imaging import Pixels, assemble, decode
 from convserve_proto import ImageSource
 
 log = logging.getLogger(__name__)
 
 # By place in the batch: what is wrong with the image, or None if the fault is ours.
 Failures = dict[int, str | None]
+PUT_OFF = "put off"  # In place of a cause, for a PutOffError.
 
 
 class Decoded(NamedTuple):
@@ -22,13 +22,11 @@ class Decoded(NamedTuple):
     failures: Failures
 
 
-def decode_batch(
-    images: Sequence[ImageSource], recipe: Preprocessing, budget: PixelBudget = PROCESS_BUDGET
-) -> Decoded:
+def decode_batch(images: Sequence[ImageSource], recipe: Preprocessing) -> Decoded:
     decoded, failures = [], Failures()
     for number, image in enumerate(images):
         with recording_failure(failures, number):
-            decoded.append(decode(image, recipe, budget))
+            decoded.append(decode(image, recipe))
     return Decoded(assemble(decoded, recipe), failures)
 
 
@@ -39,8 +37,8 @@ def recording_failure(failures: Failures, number: int) -> Iterator[None]:
         yield
     except ImageError as error:
         failures[number] = str(error)
-    except NoBudgetError:
-        raise
+    except PutOffError:
+        failures[number] = PUT_OFF
     except Exception:
         log.exception("Decoding an image failed.")
         failures[number] = None

@@ -1,6 +1,7 @@
 """Decoding: libjpeg-turbo for sound JPEGs, and Pillow for everything else."""
 
 import contextlib
+import functools
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convserve_models.errors import ImageError
-from convserve_models.imaging.budget import SMALL_PIXELS, Reserve
+from convserve_models.imaging.apart import decode_apart
+from convserve_models.imaging.budget import Reserve, no_limit
 from convserve_models.imaging.jpeg_end import ends_in_padding, with_end_marker
 from convserve_models.imaging.visible import MODES, visible
 from convserve_proto import ImageSource, RawImage
@@ -22,6 +24,11 @@ Pixels = NDArray[np.uint8]  # Height, width, channels.
 
 MAX_PIXELS = 128_000_000
 MAX_SIDE = 65_535
+# Measured peaks, in bytes a pixel. The most is for WebP, transparency and deep samples.
+_JPEG_COST, _PLAIN_COST, _MOST_COST = 6.5, 8.5, 13.6
+MAX_DECODING_BYTES = round(MAX_PIXELS * _MOST_COST)
+_MAX_COPIED_PIXELS = 4_000_000
+_MAX_PIXELS_UNDER_GIL = 25_000_000
 _LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: scale it down."
 _MAX_SCANS = 100  # Encoders write about 10. Each takes a few bytes, and a pass over every pixel.
 
@@ -68,7 +75,7 @@ class Picture(NamedTuple):
         return (height, width) if self.orientation.transpose else (width, height)
 
 
-def open_picture(source: ImageSource, channels: int, reserve: Reserve = lambda _: None) -> Picture:
+def open_picture(source: ImageSource, channels: int, reserve: Reserve = no_limit) -> Picture:
     if isinstance(source, RawImage):
         return _raw_picture(source, channels, reserve)
     if not source:
@@ -76,10 +83,26 @@ def open_picture(source: ImageSource, channels: int, reserve: Reserve = lambda _
     image = _read_header(source)
     if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
         return _jpeg_picture(source, image, channels, reserve)
-    reserve(image.width * image.height)
+    plain = (
+        image.mode in ("L", "RGB") and image.format != "WEBP" and not image.has_transparency_data
+    )
+    pixels = image.width * image.height
+    apart = image.format in ("WEBP", "AVIF") and pixels > _MAX_PIXELS_UNDER_GIL
+    reserve(round(pixels * (_PLAIN_COST if plain else _MOST_COST)), apart)
+    if apart:
+        return Picture(
+            image.size, _orientation(image), functools.partial(decode_apart, source, channels)
+        )
     with _explained(source):
         # Pixels first: Pillow turns a TIFF upright as it loads, and then drops the tag.
         return _pillow_picture(visible(image, channels), _orientation(image))
+
+
+def decode_here(source: bytes, channels: int, reduction: int) -> Pixels:
+    """For the process of `decode_apart`."""
+    with _explained(source):
+        image = visible(_read_header(source), channels)
+    return _pillow_picture(image, _UPRIGHT).decode(reduction)[0]
 
 
 def open_plain_jpeg(source: bytes) -> Picture | None:
@@ -90,7 +113,7 @@ def open_plain_jpeg(source: bytes) -> Picture | None:
     components = [component[0] for component in getattr(image, "layer", ())]
     ycbcr = components == [1, 2, 3] and image.info.get("adobe_transform", 1) == 1
     plain = (ycbcr or len(components) == 1) and "progressive" not in image.info
-    return _jpeg_picture(source, image, 3, lambda _: None) if plain else None
+    return _jpeg_picture(source, image, 3, no_limit) if plain else None
 
 
 def _read_header(source: bytes) -> Image.Image:
@@ -106,13 +129,14 @@ def _jpeg_picture(source: bytes, image: Image.Image, channels: int, reserve: Res
     def decode_jpeg(reduction: int) -> tuple[Pixels, int]:
         width, height = (-(-side // reduction) for side in image.size)
         # A progressive file's coefficients are all held, whatever the reduction.
-        reserve(image.width * image.height if "progressive" in image.info else width * height)
+        whole = image.width * image.height
+        reserve(round((width * height + whole * ("progressive" in image.info)) * _JPEG_COST))
         space = "RGB" if channels == 3 else "GRAY"
         with contextlib.suppress(ValueError):
             pixels = simplejpeg.decode_jpeg(source, space, min_height=height, min_width=width)
             return pixels, reduction
         # Strict decoding also refuses harmless flaws. Pillow tells them from lost pixels.
-        reserve(image.width * image.height)
+        reserve(round(whole * _MOST_COST))
         try:
             if ends_in_padding(source):  # Pillow would take it for pixels.
                 raise ImageError("The image is damaged or cut short: the JPEG ends too soon.")
@@ -129,7 +153,7 @@ def _jpeg_picture(source: bytes, image: Image.Image, channels: int, reserve: Res
 
 def _pillow_picture(image: Image.Image, orientation: Orientation) -> Picture:
     def pixels(reduction: int) -> tuple[Pixels, int]:
-        if image.width * image.height <= SMALL_PIXELS:
+        if image.width * image.height <= _MAX_COPIED_PIXELS:
             reduction = 1  # Copying it whole is cheap, and exact.
         array = np.asarray(image.reduce(reduction) if reduction > 1 else image)
         return array.reshape(*array.shape[:2], -1), reduction
@@ -156,7 +180,9 @@ def _raw_picture(raw: RawImage, channels: int, reserve: Reserve) -> Picture:
             f"Raw pixels of height {raw.height}, width {raw.width} and {raw.channels} channels "
             f"take {expected:,} bytes, one for each sample, but {len(raw.data):,} were sent."
         )
-    reserve(raw.width * raw.height)
+    reserve(
+        round(raw.width * raw.height * (raw.channels if raw.channels == channels else _MOST_COST))
+    )
     size = raw.width, raw.height
     if raw.channels == channels:
         pixels = np.frombuffer(raw.data, np.uint8).reshape(raw.height, raw.width, channels)

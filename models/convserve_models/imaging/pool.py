@@ -16,8 +16,8 @@ import msgspec
 import numpy as np
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.imaging.batch import Decoded, Failures, decode_batch
-from convserve_models.imaging.budget import NoBudgetError, PixelBudget
+from convserve_models.imaging.batch import PUT_OFF, Decoded, Failures, decode_batch
+from convserve_models.imaging.budget import large_pictures_only_if
 from convserve_proto import ImageSource
 
 log = logging.getLogger(__name__)
@@ -136,11 +136,9 @@ def _help(connection: socket.socket) -> None:
     _send(connection, b"")
     while True:
         images, recipe = msgspec.msgpack.decode(_receive(connection), type=_Request)
-        try:
-            pixels, failures = decode_batch(images, recipe, PixelBudget(0))
-        except (
-            NoBudgetError
-        ):  # Large pictures are left to the parent, whose budget is the only one.
+        with large_pictures_only_if(lambda: False):
+            pixels, failures = decode_batch(images, recipe)
+        if PUT_OFF in failures.values():  # They are left to the parent, which has the budget.
             _send(connection, b"")
         else:
             _send(connection, msgspec.msgpack.encode((failures, pixels.tobytes())))

@@ -8,10 +8,11 @@ import math
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
+
+from convserve_models.inference.turns import Turns
 
 Item = TypeVar("Item")
 
@@ -22,14 +23,14 @@ _WORTHWHILE_SECONDS = 0.005
 
 @dataclass(eq=False)
 class Lane(Generic[Item]):
-    """A queue of items that can be run together, first come first served."""
+    """A queue of items that can be run together."""
 
     # Deals with a batch, and must not raise. The flag says that nothing else is running or
     # waiting, so that the call may use every core.
     run: Callable[[list[Item], bool], None]
     max_batch: int
     max_workers: int = sys.maxsize
-    waiting: deque[Item] = field(default_factory=deque, init=False)
+    waiting: Turns[Item] = field(default_factory=Turns, init=False)
     seconds_used: float = field(default=0, init=False)
     running: int = field(default=0, init=False)
     item_seconds: float = field(default=math.inf, init=False)  # At best.
@@ -70,11 +71,12 @@ class Batcher:
         self._started: dict[int, float] = {}  # When each busy worker took its batch.
         self._closed = False
 
-    def submit(self, lane: Lane[Item], items: Sequence[Item]) -> None:
+    def submit(self, lane: Lane[Item], items: Sequence[Item], sender: Hashable = None) -> None:
+        """Senders take turns, so that none waits for all of another's items."""
         with self._changed:
             if not lane.waiting:
                 lane.seconds_used = max(lane.seconds_used, self._level)  # Idling earns no credit.
-            lane.waiting.extend(items)
+            lane.waiting.add(sender, items)
             if items and lane not in self._lanes:
                 self._lanes.append(lane)
                 while len(self._workers) < self._cores + len(self._lanes) - 1:
@@ -83,10 +85,11 @@ class Batcher:
                     self._workers.append(worker)
             self._wake_a_worker()
 
-    def wait(self, lane: Lane[Any]) -> float:
-        """About how many seconds an item that joined the lane now would take to be finished."""
+    def wait(self, lane: Lane[Any], items: int = 1) -> float:
+        """About how many seconds a new sender's items would take to be finished."""
+        ahead = min(len(lane.waiting), lane.waiting.senders * max(items, lane.max_batch))
         workers = min(max(self._cores / max(len(self._lanes), 1), 1), lane.max_workers)
-        return ((len(lane.waiting) + lane.running_items) / workers + 1) * lane.mean_item_seconds
+        return ((ahead + lane.running_items + items - 1) / workers + 1) * lane.mean_item_seconds
 
     def trouble(self, stuck_seconds: float) -> str | None:
         """A thread can't be killed, nor its batch taken from it, so this has no cure in here."""
@@ -97,14 +100,16 @@ class Batcher:
                 return f"A batch has been running for over {stuck_seconds:g} s."
         return None
 
-    def close(self) -> None:
-        """Returns when every submitted item has been run."""
+    def close(self, seconds: float | None = None) -> bool:
+        """Waits for every submitted item to be run, and says whether that happened in time."""
+        deadline = time.monotonic() + (seconds or 0)
         with self._changed:
             self._closed = True
             self._changed.notify_all()
         if threading.current_thread() not in self._workers:  # A finalizer may run in any thread.
             for worker in self._workers:
-                worker.join()
+                worker.join(None if seconds is None else max(deadline - time.monotonic(), 0))
+        return not any(worker.is_alive() for worker in self._workers)
 
     def _work(self) -> None:
         while taken := self._take():
@@ -131,7 +136,7 @@ class Batcher:
             # An even share, or else one worker would still be on a batch while others ran dry.
             share = math.ceil(len(lane.waiting) / min(self._cores, lane.max_workers))
             size = min(max(share, lane.worthwhile_batch), lane.max_batch, len(lane.waiting))
-            batch = [lane.waiting.popleft() for _ in range(size)]
+            batch = lane.waiting.take(size)
             self._started[threading.get_ident()] = time.perf_counter()
             lane.running += 1
             lane.running_items += size

@@ -79,9 +79,8 @@ class Devices:
         pool = self._pool if needs_helpers else IN_THREAD
         return _checked(network, ImageDecoder(bundle.manifest.preprocessing, pool), engine)
 
-    def open_for_tensors(self, bundle: Bundle, beside: Predictor) -> Predictor:
-        """On the same device, and in the same precision."""
-        network = Network.for_tensors(bundle, beside.precision)
+    def open_for_tensors(self, network: Network, beside: Predictor) -> Predictor:
+        """On the same device."""
         engine: Engine = (
             CpuEngine.tuned(network, self.cores)
             if beside.engine.device == "cpu"

@@ -1,12 +1,12 @@
 """One graph of a bundle, and the answers that it has to give on the device that runs it."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from convserve_models.bundle import Bundle
+from convserve_models.bundle.held import File, HeldFile
 from convserve_models.bundle.manifest import Draft
 from convserve_models.errors import ModelError
 from convserve_models.imaging import normalised
@@ -28,8 +28,8 @@ def logit_distance(logits: Floats, reference: Floats) -> float:
 @dataclass(frozen=True)
 class Network:
     precision: str
-    graph: Path
-    weights: Path
+    graph: File
+    weights: File
     known_inputs: Array
     known_logits: Floats
     tolerance: float
@@ -62,6 +62,15 @@ class Network:
         )
         return cls(
             draft.precision, *files, pixels, logits, draft.tolerance, HEADS[bundle.manifest.head]
+        )
+
+    def held(self) -> Self:
+        """It can then be loaded even if its bundle has been deleted."""
+        folder = self.graph.parent
+        return replace(
+            self,
+            graph=HeldFile(folder / self.graph.name),
+            weights=HeldFile(folder / self.weights.name),
         )
 
     def check(self, predictor: Predictor) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convserve_models.errors import DecoderError, ImageError, ModelError
-from convserve_models.imaging.batch import Failures
+from convserve_models.errors import DecoderError, ImageError, ModelError, PutOffError
+from convserve_models.imaging.batch import PUT_OFF, Failures
 from convserve_models.inference.engine import Array, Decoder, Engine
 from convserve_models.inference.heads import Head
 from convserve_models.inference.session import EMBEDDING, Floats, Outputs
@@ -48,7 +48,7 @@ class Answer(NamedTuple):
         return {name: rows[self.row : self.row + 1] for name, rows in self.batch.outputs.items()}
 
 
-Outcome = Answer | ImageError | DecoderError
+Outcome = Answer | ImageError | DecoderError | PutOffError
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,7 @@ class Predictor:
         drafted: Container[int] = (),
     ) -> list[Outcome]:
         """`outputs` has a row for each input that did not fail. A draft gave the rows `drafted`."""
-        outcomes: dict[int, Outcome] = {
-            number: ImageError(cause) if cause else DecoderError()
-            for number, cause in failures.items()
-        }
+        outcomes: dict[int, Outcome] = {number: _error(cause) for number, cause in failures.items()}
         if good := [number for number in range(len(top_k)) if number not in failures]:
             outputs[PROBABILITIES] = self.head.probabilities(outputs)
             ranked = self.head.ranked(outputs, max(top_k))
@@ -122,3 +119,9 @@ class Predictor:
         """Runs one decoded image at a time, which takes the least memory."""
         runs = [self.run(array[np.newaxis]) for array in arrays]
         return {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
+
+
+def _error(cause: str | None) -> Outcome:
+    if cause == PUT_OFF:
+        return PutOffError()
+    return ImageError(cause) if cause else DecoderError()

@@ -1,12 +1,12 @@
 """onnxruntime, set up in one way for calibration, export checks and serving."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from convserve_models.bundle.held import File
 from convserve_models.errors import ModelError
 
 Floats = NDArray[np.float32]
@@ -22,7 +22,7 @@ Provider = tuple[str, dict[str, Any]]  # Its name and its options.
 
 
 def load_graph(
-    graph: bytes, weights: Path, provider: Provider, threads: int
+    graph: bytes, weights: File, provider: Provider, threads: int
 ) -> onnxruntime.InferenceSession:
     """Raises ModelError where onnxruntime would fall back to the CPU for the whole session."""
     options = onnxruntime.SessionOptions()
@@ -32,7 +32,7 @@ def load_graph(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # This copies the weights. Left to itself onnxruntime maps the file, so that overwriting a
     # bundle would change or crash a running server.
-    data = np.fromfile(weights, np.uint8)
+    data = np.frombuffer(weights.read_bytes(), np.uint8)
     options.add_external_initializers_from_files_in_memory([weights.name], [data], [len(data)])
     name, _ = provider
     if name != _CPU:
@@ -50,7 +50,7 @@ def load_graph(
 class Session:
     """A graph with one input, on the CPU. Threads may run it at once."""
 
-    def __init__(self, graph: bytes, weights: Path, threads: int) -> None:
+    def __init__(self, graph: bytes, weights: File, threads: int) -> None:
         self._session = load_graph(graph, weights, (_CPU, {}), threads)
         self._input = self._session.get_inputs()[0].name
         self.outputs = [output.name for output in self._session.get_outputs()]

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from convserve_models.bundle import is_bundle
+from convserve_models.bundle import Bundle, DamagedBundleError, is_bundle
 from convserve_models.bundle.manifest import FORMAT_VERSION
 from convserve_models.choices import EXTRAS
 from convserve_models.errors import ModelError
@@ -40,8 +41,12 @@ def cache_folder(model: ZooModel) -> Path:
 def cached_bundle(model: ZooModel, progress: Progress, stop: threading.Event | None = None) -> Path:
     """Setting `stop` ends an export that is under way, which then counts as failed."""
     folder = cache_folder(model)
-    if is_bundle(folder):
-        return folder
+    if folder.exists():
+        try:
+            return Bundle.open(folder).folder
+        except (DamagedBundleError, FileNotFoundError):
+            progress.say(f"The cache's copy of {model.name} is not whole, so it is removed.")
+            shutil.rmtree(folder, ignore_errors=True)
     if not all(map(importlib.util.find_spec, EXTRAS["export"])):
         raise ModelError(
             f"{model.name} has to be exported once, which needs PyTorch. Install convserve with "

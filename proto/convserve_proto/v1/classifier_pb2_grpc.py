@@ -54,6 +54,11 @@ class ClassifierStub(object):
                 request_serializer=convserve__proto_dot_v1_dot_classifier__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=convserve__proto_dot_v1_dot_classifier__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.ListLabels = channel.unary_unary(
+                '/convserve.v1.Classifier/ListLabels',
+                request_serializer=convserve__proto_dot_v1_dot_classifier__pb2.ListLabelsRequest.SerializeToString,
+                response_deserializer=convserve__proto_dot_v1_dot_classifier__pb2.ListLabelsResponse.FromString,
+                _registered_method=True)
 
 
 class ClassifierServicer(object):
@@ -75,9 +80,10 @@ class ClassifierServicer(object):
 
     def ClassifyStream(self, request_iterator, context):
         """ClassifyBatch for bulk work: one response for each request, in the order sent. Send ahead
-        without waiting, and read while you send. A busy server stops reading the stream for a while
-        and never answers RESOURCE_EXHAUSTED. Half-close to end the call after the last response.
-        A server that is stopping ends it with UNAVAILABLE: send the unanswered requests again.
+        without waiting, and read while you send. A busy server stops reading the stream for a while.
+        Half-close to end the call after the last response. A server ends it with UNAVAILABLE when it
+        is stopping, and with RESOURCE_EXHAUSTED when it is short of memory: send the unanswered
+        requests again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,6 +91,13 @@ class ClassifierServicer(object):
 
     def ListModels(self, request, context):
         """Lists what is being served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListLabels(self, request, context):
+        """Lists a model's class names.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +125,11 @@ def add_ClassifierServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=convserve__proto_dot_v1_dot_classifier__pb2.ListModelsRequest.FromString,
                     response_serializer=convserve__proto_dot_v1_dot_classifier__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'ListLabels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLabels,
+                    request_deserializer=convserve__proto_dot_v1_dot_classifier__pb2.ListLabelsRequest.FromString,
+                    response_serializer=convserve__proto_dot_v1_dot_classifier__pb2.ListLabelsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +240,33 @@ class Classifier(object):
             '/convserve.v1.Classifier/ListModels',
             convserve__proto_dot_v1_dot_classifier__pb2.ListModelsRequest.SerializeToString,
             convserve__proto_dot_v1_dot_classifier__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLabels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.Classifier/ListLabels',
+            convserve__proto_dot_v1_dot_classifier__pb2.ListLabelsRequest.SerializeToString,
+            convserve__proto_dot_v1_dot_classifier__pb2.ListLabelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

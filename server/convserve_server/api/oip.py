@@ -11,6 +11,7 @@ import numpy as np
 from convserve_models.inference.predictor import PROBABILITIES, Answer
 from convserve_models.inference.session import EMBEDDING, LOGITS, Floats
 from convserve_proto import MAX_IMAGES_PER_MESSAGE, byte_tensors
+from convserve_server.api.offload import CHUNK_VALUES, offloaded
 from convserve_server.errors import InvalidRequestError, RequestError
 from convserve_server.repository.model import Input, InputKind, Model, Outcome, Served
 from convserve_server.scheduling.service import FutureOutcomes, Service, check_count, whole_number
@@ -27,7 +28,7 @@ _TENSOR_VIEW = ":tensor"
 _MAX_LISTED = 16
 
 Json = dict[str, Any]
-TensorData = bytes | memoryview | Sequence[Any]  # Raw, or its elements.
+TensorData = bytes | memoryview | Sequence[Any] | Floats  # Raw, or its elements.
 
 
 class InputTensor(NamedTuple):
@@ -117,6 +118,12 @@ class Endpoint:
         both = [(name, "FP32", [len(self.model.labels)]) for name in ("probabilities", "logits")]
         return both[self.name.endswith(_TENSOR_VIEW) :]
 
+    def raw_input(self, body: bytes) -> InputTensor:
+        """For a request that is one input's bytes and nothing else."""
+        if self.name.endswith(_TENSOR_VIEW):
+            return InputTensor("input", "FP32", [1, *self._tensor_shape], body)
+        return InputTensor("image", "BYTES", [1], [body])
+
     def unpack(self, tensors: Sequence[InputTensor]) -> tuple[InputKind, Sequence[Input]]:
         if len(tensors) != 1:
             cure = f"For a tool that sends all it is told of, name the model NAME{_TENSOR_VIEW}"
@@ -180,7 +187,8 @@ def _floats(data: TensorData, shape: Sequence[int]) -> Floats:
         )
     if isinstance(data, bytes | memoryview):
         return np.frombuffer(data, "<f4").reshape(shape)
-    return np.array(data, np.float32).reshape(shape)
+    parts = (data[start : start + CHUNK_VALUES] for start in range(0, size, CHUNK_VALUES))
+    return np.concatenate([np.array(part, np.float32) for part in parts]).reshape(shape)
 
 
 def check_listed(inputs: int, outputs: int) -> None:
@@ -226,7 +234,11 @@ class Oip:
         outputs: Sequence[OutputRequest],
     ) -> tuple[FutureOutcomes, Sequence[OutputRequest]]:
         """The future of the outcomes, and the outputs to make of them."""
-        (kind, items), names = endpoint.unpack(inputs), [output.name for output in outputs]
+        typed = sum(
+            len(each.data) for each in inputs if not isinstance(each.data, bytes | memoryview)
+        )
+        kind, items = await offloaded(typed, lambda: endpoint.unpack(inputs))
+        names = [output.name for output in outputs]
         if len({PROBABILITIES, LOGITS, EMBEDDING}.intersection(names)) < len(names):
             raise InvalidRequestError(
                 f"The outputs are 'probabilities', 'logits' and 'embedding', not "

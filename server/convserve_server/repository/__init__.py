@@ -1,6 +1,6 @@
 """The models being served at one moment, and finding one by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from convserve_server.errors import UnknownModelError
 from convserve_server.repository.model import Model
@@ -9,21 +9,25 @@ from convserve_server.repository.model import Model
 class Repository:
     """It never changes. A request holds its model, and so keeps that version alive."""
 
-    def __init__(self, models: Iterable[Model]) -> None:
+    def __init__(self, models: Iterable[Model], defaults: Mapping[str, int]) -> None:
+        """`defaults` has each model's version for calls that name none."""
         self.models = sorted(models, key=lambda model: (model.name, model.version))
         self._by_key = {(model.name, model.version): model for model in self.models}
-        self._latest = {model.name: model for model in self.models}
-        self.only = self.models[-1] if len(self._latest) == 1 else None  # In its highest version.
+        self.defaults = {name: self._by_key[name, defaults[name]] for name in sorted(defaults)}
+        self.only = next(iter(self.defaults.values())) if len(self.defaults) == 1 else None
+
+    def is_default(self, model: Model) -> bool:
+        return self.defaults[model.name] is model
 
     def find(self, name: str, version: int) -> Model:
-        """An empty name means the only model, and version 0 its highest version."""
+        """An empty name means the only model, and version 0 its default version."""
         if not name and self.only:
             name = self.only.name
-        if name not in self._latest:
+        if name not in self.defaults:
             cause = f"There is no model {name[:100]!r}" if name else "No model was named"
-            cure = f"Name one of: {', '.join(self._latest)}" if self.models else "None is loaded"
+            cure = f"Name one of: {', '.join(self.defaults)}" if self.models else "None is loaded"
             raise UnknownModelError(f"{cause}. {cure}.")
-        model = self._by_key.get((name, version)) if version else self._latest[name]
+        model = self._by_key.get((name, version)) if version else self.defaults[name]
         if model is None:
             versions = ", ".join(self.versions_of(name))
             raise UnknownModelError(f"{name} has no version {version}. It has: {versions}.")

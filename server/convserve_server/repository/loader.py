@@ -1,18 +1,19 @@
 """Keeping the loaded models in step with the folders that they come from."""
 
 import contextlib
-import ctypes
-import gc
 import logging
+import threading
 import weakref
 
 from convserve_models.bundle import Bundle, is_bundle
 from convserve_models.errors import ModelError
 from convserve_models.inference.devices import Devices
 from convserve_server.errors import ServeError
+from convserve_server.heap import return_free_memory
 from convserve_server.repository import Repository
+from convserve_server.repository.defaults import choose_defaults, log_changes
 from convserve_server.repository.model import Model
-from convserve_server.repository.places import Key, Places, VersionFolder
+from convserve_server.repository.places import Key, Places, Scan, VersionFolder
 from convserve_server.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -26,66 +27,69 @@ class Loader:
     It polls, because file events don't cross network file systems or every container's mounts.
     """
 
-    def __init__(self, places: Places, devices: Devices) -> None:
-        self._places, self._devices = places, devices
+    def __init__(self, places: Places, devices: Devices, stopping: threading.Event) -> None:
+        self._places, self._devices, self._stopping = places, devices, stopping
         self._models: dict[Key, Model] = {}
         self._seen: dict[Key, _Stamp] = {}  # At the last look.
         self._tried: dict[Key, _Stamp] = {}
         self._rejected: dict[Key, str] = {}
         self._problems: set[str] = set()
         self._retired: list[weakref.ref[Model]] = []
+        self._repository = Repository([], {})
 
     def load_all(self) -> Repository:
-        """A bad version is passed over if its model has a good one, as it would be later on."""
+        """It passes over whatever `refresh` would, unless that leaves nothing to serve."""
         scan = self._places.scan()
-        if scan.problems:
-            raise ServeError(scan.problems[0])
         for key, found in scan.versions.items():
             self._seen[key] = _stamp(found)
             self._load(found, self._seen[key])
-        served = {name for name, _ in self._models}
-        for (name, _), cause in reversed(self._rejected.items()):
-            if name not in served:
-                raise ServeError(cause)
-        self._report([])
-        return Repository(self._models.values())
+            if key in self._rejected and not found.watched:
+                raise ServeError(self._rejected[key])
+        if not self._models and (causes := [*reversed(self._rejected.values()), *scan.problems]):
+            raise ServeError(causes[0])
+        self._update(scan)
+        return self._repository
 
     def refresh(self) -> Repository | None:
         """None if nothing changed. A change counts once two looks in a row agree on it."""
         self._free_retired()
-        try:
-            scan = self._places.scan()
-        except OSError as error:
-            self._report([f"The watched folders can't be read ({error})."])
-            return None
-        before, earlier = dict(self._models), self._seen
+        scan, earlier = self._places.scan(), self._seen
         self._seen = {key: _stamp(found) for key, found in scan.versions.items()}
         for key, stamp in self._seen.items():
             if stamp == earlier.get(key) != self._tried.get(key):
                 self._load(scan.versions[key], stamp)
         for key in sorted(self._tried.keys() - self._seen.keys() - earlier.keys()):
             self._remove(key)
-        self._report(scan.problems)
-        if self._models == before:
-            return None
-        self._retired += [weakref.ref(m) for m in set(before.values()) - set(self._models.values())]
-        return Repository(self._models.values())
+        return self._repository if self._update(scan) else None
+
+    def _update(self, scan: Scan) -> bool:
+        """Whether there is a new repository."""
+        old = self._repository
+        defaults, problems = choose_defaults(self._models, scan.promoted, old)
+        self._report([*scan.problems, *problems])
+        new = Repository(self._models.values(), defaults)
+        if (new.models, new.defaults) == (old.models, old.defaults):
+            return False
+        log_changes(old, new)
+        self._retired += [weakref.ref(model) for model in set(old.models) - set(new.models)]
+        self._repository = new
+        return True
 
     def _load(self, found: VersionFolder, stamp: _Stamp) -> None:
-        name, version, folder, _ = found
+        name, version, folder, watched = found
         key = name, version
         self._tried[key] = stamp
         self._rejected.pop(key, None)
         try:
-            if not is_bundle(folder):
+            if self._stopping.is_set() or not is_bundle(folder):
                 return
-            model = Model(name, version, Bundle.open(folder), self._devices)
+            model = Model(name, version, Bundle.open(folder), self._devices, watched)
         except Exception as error:  # Whatever is in the folder, the other versions go on.
             known = isinstance(error, ModelError)
             self._rejected[key] = str(error) if known else f"{folder} can't be loaded: {error}."
             return
         finally:
-            _return_free_memory()
+            return_free_memory()
         if _stamp(found) == stamp:  # Or what was loaded may not be what was checked.
             self._models[key] = model
             facts = {"precision": model.precision, "device": model.device}
@@ -116,9 +120,8 @@ class Loader:
 
     def _free_retired(self) -> None:
         if self._retired:
-            gc.collect()
+            return_free_memory()
             self._retired = [model for model in self._retired if model()]
-            _return_free_memory()
 
 
 def _stamp(found: VersionFolder) -> _Stamp:
@@ -127,9 +130,3 @@ def _stamp(found: VersionFolder) -> _Stamp:
         stats = ((file.name, file.stat()) for file in files if file.name[0] != ".")
         return frozenset((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in stats)
     return frozenset()
-
-
-def _return_free_memory() -> None:
-    """glibc keeps freed memory in each thread's arena until it is asked for it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convserve_models.bundle import Bundle
-from convserve_models.errors import ImageError, ModelError
+from convserve_models.errors import ImageError, ModelError, PutOffError
 from convserve_models.inference.devices import Devices
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.network import Network
@@ -15,7 +15,7 @@ from convserve_models.inference.predictor import Answer, Predictor
 from convserve_models.inference.session import EMBEDDING, Floats
 from convserve_proto import ImageSource
 from convserve_server.errors import InternalError, InvalidRequestError, NotReadyError, RequestError
-from convserve_server.telemetry import metrics
+from convserve_server.telemetry.counts import ModelCounts
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,15 @@ class Served(NamedTuple):
 Outcome = Served | RequestError
 
 
+def values_in(outcomes: list[Outcome]) -> int:
+    """About how many a reply will hold."""
+    first = next((each for each in outcomes if isinstance(each, Served)), None)
+    if first is None:
+        return 0
+    embedding = len(first.answer.output(EMBEDDING)) if first.with_embedding else 0
+    return len(outcomes) * (len(first.answer.classes) + embedding)
+
+
 def only_answer(outcomes: list[Outcome]) -> Served:
     """For a request of one image, whose error is the request's."""
     if isinstance(outcome := outcomes[0], RequestError):
@@ -64,7 +73,9 @@ def only_answer(outcomes: list[Outcome]) -> Served:
 
 
 class Model:
-    def __init__(self, name: str, version: int, bundle: Bundle, devices: Devices) -> None:
+    def __init__(
+        self, name: str, version: int, bundle: Bundle, devices: Devices, watched: bool
+    ) -> None:
         self.name, self.version, self.predictor = name, version, devices.open(bundle)
         self.precision, self.device = self.predictor.precision, self.predictor.engine.device
         self.labels, self.preprocessing = bundle.manifest.labels, bundle.manifest.preprocessing
@@ -75,10 +86,20 @@ class Model:
         # This takes another copy of the weights, so it waits until somebody sends a tensor.
         self._tensor_predictor: Predictor | None = None
         self._opening = threading.Lock()
+        # A watched folder's deletion unloads the model. Others, such as the cache's, may just go.
+        self._held_for_tensors = (
+            None if watched else Network.for_tensors(bundle, self.precision).held()
+        )
+        self.counts = ModelCounts(name, version, self.labels, self.head, self.has_draft)
 
-    def classify(self, kind: InputKind, jobs: Sequence[Job], alone: bool) -> list[Outcome]:
-        """One outcome for each job. It never raises, and a bad image fails alone."""
-        outcomes: list[Outcome]
+    def classify(
+        self, kind: InputKind, jobs: Sequence[Job], alone: bool
+    ) -> Sequence[Outcome | None]:
+        """One outcome for each job, or None for a large picture that was put off.
+
+        It never raises, and a bad image fails alone.
+        """
+        outcomes: Sequence[Outcome | None]
         try:
             predictor = self._for_tensors() if kind is InputKind.TENSORS else self.predictor
             inputs, top_k, _, wanted = zip(*jobs, strict=True)
@@ -100,27 +121,11 @@ class Model:
                 Network.for_pixels(self._bundle, self.precision).check(self.predictor)
             except Exception as error:
                 self.failure = f"{self.name} no longer works on {self.device}: {error}"
-        self._count(kind, outcomes)
+        self.counts.failures(each.status for each in outcomes if isinstance(each, RequestError))
+        if served := [each for each in outcomes if isinstance(each, Served)]:
+            answers = [each.answer for each in served]
+            self.counts.batch(answers, served[0].stages_ms, kind is InputKind.IMAGES)
         return outcomes
-
-    def _count(self, kind: InputKind, outcomes: list[Outcome]) -> None:
-        served = []
-        for outcome in outcomes:
-            if isinstance(outcome, Served):
-                served.append(outcome)
-            else:
-                metrics.series(metrics.IMAGES, self.name, outcome.status).inc()
-        metrics.series(metrics.IMAGES, self.name, "OK").inc(len(served))
-        if self.has_draft and kind is InputKind.IMAGES:
-            drafted = sum(each.answer.draft for each in served)
-            metrics.series(metrics.DRAFT_IMAGES, self.name, "answered").inc(drafted)
-            metrics.series(metrics.DRAFT_IMAGES, self.name, "passed_on").inc(len(served) - drafted)
-        if served:
-            for stage, ms in zip(
-                ("queue", "decode", "inference"), served[0].stages_ms, strict=True
-            ):
-                metrics.series(metrics.STAGE_SECONDS, self.name, stage).observe(ms / 1e3)
-            metrics.series(metrics.BATCH_SIZE, self.name).observe(len(served))
 
     def _for_tensors(self) -> Predictor:
         with self._opening:
@@ -134,10 +139,14 @@ class Model:
             return self._tensor_predictor
 
     def _open_for_tensors(self) -> Predictor:
-        if Bundle.open(folder := self._bundle.folder).manifest != self._bundle.manifest:
-            raise ModelError(f"{folder} has changed since it was loaded.")
-        return self._devices.open_for_tensors(self._bundle, beside=self.predictor)
+        if not (network := self._held_for_tensors):
+            if Bundle.open(folder := self._bundle.folder).manifest != self._bundle.manifest:
+                raise ModelError(f"{folder} has changed since it was loaded.")
+            network = Network.for_tensors(self._bundle, self.precision)
+        return self._devices.open_for_tensors(network, beside=self.predictor)
 
 
-def _refusal(error: Exception) -> RequestError:
+def _refusal(error: Exception) -> RequestError | None:
+    if isinstance(error, PutOffError):
+        return None
     return InvalidRequestError(str(error)) if isinstance(error, ImageError) else InternalError()

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from convserve_models.bundle import is_bundle, read_manifest
 from convserve_models.bundle.manifest import NAME_PATTERN, NAME_RULE
-from convserve_models.bundle.versions import can_list, holds_bundles, named, subfolders, version_of
+from convserve_models.bundle.promotion import PROMOTED_FILE, promoted_version
+from convserve_models.bundle.versions import bundles_in, can_list, named, parse_version, subfolders
+from convserve_models.errors import ModelError
 from convserve_models.progress import Progress
 from convserve_models.zoo import ZOO
 from convserve_models.zoo.cache import cached_bundle
@@ -33,11 +35,12 @@ class Scan:
     """A watched folder here may not be a bundle yet, or any more."""
 
     versions: dict[Key, VersionFolder] = field(default_factory=dict)
+    promoted: dict[str, int] = field(default_factory=dict)  # 0 where the record can't be read.
     problems: list[str] = field(default_factory=list)
 
     def add(self, found: VersionFolder) -> None:
         other = self.versions.setdefault((found.name, found.version), found)
-        if other != found and not other.folder.samefile(found.folder):
+        if other.folder.resolve() != found.folder.resolve():
             self.problems.append(
                 f"{other.folder} and {found.folder} are both version {found.version} of "
                 f"{found.name}. Export one with another --name, or lay them out as NAME/VERSION/."
@@ -47,7 +50,7 @@ class Scan:
         if is_bundle(model):
             self.problems.append(f"{model} is a bundle with no version. Move it to {model}/1.")
         for path in subfolders(model):
-            if (version := version_of(path)) and re.match(NAME_PATTERN, model.name):
+            if (version := parse_version(path.name)) and re.match(NAME_PATTERN, model.name):
                 self.add(VersionFolder(model.name, version, path, watched=True))
             elif version and is_bundle(path):
                 self.problems.append(f"Rename {model}: it names a model. {NAME_RULE}")
@@ -56,23 +59,56 @@ class Scan:
                     f"{path} is a bundle, but its name is not a version from 1 to 999999999. "
                     "Serve it by its own path, or lay the folder out as NAME/VERSION/."
                 )
+        try:
+            if promoted := promoted_version(model):
+                self.promoted[model.name] = promoted
+        except ModelError as error:
+            self.promoted[model.name] = 0
+            self.problems.append(str(error))
+
+
+class Watched:
+    """A model's folder of VERSION/, or a repository of NAME/VERSION/. Its first bundles decide."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._last = named(folder), Scan()
+        self._is_model: bool | None = None
+
+    def scan(self) -> Scan:
+        """While the folder can't be read, it is taken to hold what it last did."""
+        try:
+            scan = Scan()
+            for model in self._models():
+                scan.add_versions(model)
+        except OSError as error:
+            problem = f"{self._folder} can't be read ({error.strerror})."
+            return Scan(self._last.versions, self._last.promoted, [problem])
+        self._last = scan
+        return scan
+
+    def _models(self) -> list[Path]:
+        inside = [path for path in subfolders(self._folder) if can_list(path)]
+        if self._is_model is None:
+            own, deeper = len(bundles_in(self._folder)), sum(len(bundles_in(p)) for p in inside)
+            self._is_model = own > deeper if own or deeper else None
+        return [self._folder] if self._is_model else inside
 
 
 @dataclass
 class Places:
     fixed: list[VersionFolder] = field(default_factory=list)  # Lone bundles, and the zoo's.
-    models: list[Path] = field(default_factory=list)  # Folders of VERSION/.
-    repositories: list[Path] = field(default_factory=list)  # Folders of NAME/VERSION/.
+    watched: list[Watched] = field(default_factory=list)
 
     def scan(self) -> Scan:
-        """Raises OSError if one of the folders can't be listed."""
-        scan = Scan()
+        whole = Scan()
         for found in self.fixed:
-            scan.add(found)
-        in_repositories = [path for root in self.repositories for path in subfolders(root)]
-        for model in self.models + [path for path in in_repositories if can_list(path)]:
-            scan.add_versions(model)
-        return scan
+            whole.add(found)
+        for part in map(Watched.scan, self.watched):
+            for found in part.versions.values():
+                whole.add(found)
+            whole.promoted |= part.promoted
+            whole.problems += part.problems
+        return whole
 
 
 class _Logged(Progress):
@@ -87,10 +123,8 @@ def find_places(arguments: Sequence[str], stop: threading.Event) -> Places:
         folder = Path(argument)
         if is_bundle(folder):
             places.fixed.append(VersionFolder(read_manifest(folder).name, 1, folder, watched=False))
-        elif holds_bundles(folder):
-            places.models.append(named(folder))
-        elif can_list(folder) and any(map(holds_bundles, subfolders(folder))):
-            places.repositories.append(folder)
+        elif _holds_bundles(folder) or (argument not in ZOO and _is_emptied(folder)):
+            places.watched.append(Watched(folder))
         elif argument in ZOO:
             from_zoo.append(argument)
         else:
@@ -101,4 +135,19 @@ def find_places(arguments: Sequence[str], stop: threading.Event) -> Places:
     for name in from_zoo:
         folder = cached_bundle(ZOO[name], _Logged(), stop)
         places.fixed.append(VersionFolder(name, 1, folder, watched=False))
+    if clashes := Places(places.fixed).scan().problems:
+        raise ServeError(clashes[0])
     return places
+
+
+def _holds_bundles(folder: Path) -> bool:
+    inside = [path for path in subfolders(folder) if can_list(path)] if can_list(folder) else []
+    return any(is_bundle(path) or any(map(is_bundle, subfolders(path))) for path in inside)
+
+
+def _is_emptied(folder: Path) -> bool:
+    """One with files in it was more likely named by mistake."""
+    return can_list(folder) and not any(
+        path.is_file() and path.name[0] != "." and path.name != PROMOTED_FILE
+        for path in folder.iterdir()
+    )

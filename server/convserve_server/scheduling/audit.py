@@ -9,7 +9,6 @@ from convserve_models.inference.batcher import Batcher, Lane
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.predictor import Answer
 from convserve_server.repository.model import Input, Outcome, Served
-from convserve_server.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
@@ -48,5 +47,4 @@ def _audit(samples: list[_Sample], alone: bool) -> None:
         log.exception("Checking %s's draft failed.", model.name, extra={"model": model.name})
         return
     if isinstance(real, Answer):
-        same = model.predictor.head.agreement(drafted.outputs, real.outputs)[0]
-        metrics.series(metrics.DRAFT_AUDITS, model.name, "same" if same else "different").inc()
+        model.counts.audit(model.predictor.head.agreement(drafted.outputs, real.outputs)[0])

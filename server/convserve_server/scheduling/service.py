@@ -1,6 +1,7 @@
 """Classification with no transport in it. Every front end is an adapter over this."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -8,20 +9,25 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from convserve_models.errors import ModelError
+from convserve_models.imaging.budget import large_pictures_only_if
 from convserve_models.inference.batcher import Batcher, Lane
 from convserve_proto import DEFAULT_TOP_K, MAX_IMAGES_PER_MESSAGE
 from convserve_server.errors import InvalidRequestError, NotReadyError, QueueFullError
 from convserve_server.repository import Repository
-from convserve_server.repository.model import Input, InputKind, Job, Model, Outcome
-from convserve_server.scheduling.admission import Admission
+from convserve_server.repository.model import Input, InputKind, Job, Model, Outcome, Served
+from convserve_server.scheduling.admission import Admission, Holding, Ticket
 from convserve_server.scheduling.audit import Auditor
+from convserve_server.scheduling.memory import Memory, Upload
 from convserve_server.settings import Settings
 from convserve_server.telemetry import metrics
 from convserve_server.telemetry.call import Call
+from convserve_server.telemetry.counts import STAGES
+from convserve_server.telemetry.traces import Step
 
 # A call is let in if it should be answered within this share of its time. The rest is for error
 # in the estimate: an answer that comes late has taken a core for nothing.
 _DEADLINE_SHARE = 0.7
+_MAX_PREDICTIONS = 4_000_000
 
 FutureOutcomes = asyncio.Future[list[Outcome]]
 
@@ -29,8 +35,8 @@ FutureOutcomes = asyncio.Future[list[Outcome]]
 class _Gathering:
     """Gathers one request's outcomes, which may come from several batches in any order."""
 
-    def __init__(self, model: Model, images: int) -> None:
-        self.model = model
+    def __init__(self, model: Model, images: int, ticket: Ticket) -> None:
+        self.model, self.ticket = model, ticket
         self.reply: FutureOutcomes = asyncio.get_running_loop().create_future()
         self._outcomes: dict[int, Outcome] = {}
         self._images = images
@@ -51,39 +57,57 @@ class _Entry(NamedTuple):
     position: int
 
 
+class _Lanes(NamedTuple):
+    """One version's. The first two go by InputKind."""
+
+    images: Lane[_Entry]
+    tensors: Lane[_Entry]
+    large: Lane[_Entry]  # Pictures that take long to decode go one at a time, apart from the rest.
+
+
 class Service:
     """Lives on the event loop. Only `_run` is called from the batcher's threads."""
 
-    def __init__(self, batcher: Batcher, admission: Admission, settings: Settings) -> None:
+    def __init__(self, batcher: Batcher, settings: Settings) -> None:
         self.ready = False  # Whether it wants traffic. It answers what comes either way.
-        self._batcher, self._admission = batcher, admission
+        self._batcher, self.memory = batcher, Memory(settings.max_memory)
+        self.admission = Admission(settings.max_queue, self.memory.queue_bytes)
         self._stuck_seconds = settings.stuck_seconds
         self._auditor = Auditor(batcher, settings.audit_share)
         self._loop = asyncio.get_running_loop()
         self._repository: Repository | None = None
         self._failure: str | None = None
-        # For each model, a lane for each InputKind.
-        self._lanes: WeakKeyDictionary[Model, list[Lane[_Entry]]] = WeakKeyDictionary()
+        self._lanes: WeakKeyDictionary[Model, _Lanes] = WeakKeyDictionary()
+        self._streams: WeakKeyDictionary[object, Holding] = WeakKeyDictionary()
         metrics.READY.set_function(lambda: self.ready)
-        metrics.QUEUED_IMAGES.set_function(lambda: admission.images)
-        metrics.QUEUED_BYTES.set_function(lambda: admission.bytes)
+        metrics.QUEUED_IMAGES.set_function(lambda: self.admission.images)
+        metrics.QUEUED_BYTES.set_function(lambda: self.admission.bytes)
 
     def open(self, repository: Repository) -> None:
         """Swaps the models. Requests under way finish on those that they found."""
         self._repository = repository
+        self.memory.rebase()
         metrics.MODEL_INFO.clear()
+        metrics.DEFAULT_VERSION.clear()
         for model in repository.models:
-            engine = model.predictor.engine
-            lanes = [
-                Lane(partial(self._run, kind), engine.max_batch, engine.max_workers)
-                for kind in InputKind
-            ]
-            self._lanes.setdefault(model, lanes)
-            metrics.series(metrics.IMAGES, model.name, "INTERNAL")  # So that the first is a rise.
-            for outcome in ("same", "different") if model.has_draft else ():
-                metrics.series(metrics.DRAFT_AUDITS, model.name, outcome)
-            labels = model.name, model.version, model.precision, model.device
-            metrics.MODEL_INFO.labels(*labels).set(1)
+            self._lanes.setdefault(model, self._new_lanes(model))
+            metrics.MODEL_INFO.labels(*model.counts.version, model.precision, model.device).set(1)
+        for name, model in repository.defaults.items():
+            metrics.DEFAULT_VERSION.labels(name).set(model.version)
+        metrics.forget_old_versions({model.counts.version for model in repository.models})
+
+    def _new_lanes(self, model: Model) -> _Lanes:
+        batch, workers = model.predictor.engine.max_batch, model.predictor.engine.max_workers
+        return _Lanes(
+            Lane(partial(self._run, InputKind.IMAGES, False), batch, workers),
+            Lane(partial(self._run, InputKind.TENSORS, False), batch, workers),
+            # A GPU has only so many batches under way, and one is left for the other lanes.
+            Lane(partial(self._run, InputKind.IMAGES, True), 1, workers - (model.device == "cuda")),
+        )
+
+    def upload(self) -> Upload:
+        """A request is read, unpacked and submitted inside this."""
+        return Upload(self.memory)
 
     @property
     def repository(self) -> Repository:
@@ -98,7 +122,7 @@ class Service:
 
     def find(self, call: Call, name: str, version: int) -> Model:
         model = self.repository.find(name, version)
-        call.model = model.name
+        call.version = model.counts.version
         return model
 
     async def submit(
@@ -112,59 +136,89 @@ class Service:
     ) -> FutureOutcomes:
         """Queues images or tensors, and returns the future of their outcomes.
 
-        Cancel that to drop the work. A full queue raises QueueFullError, unless the call is
-        patient.
+        Cancel that to drop the work. A full queue raises QueueFullError, unless the call is part
+        of a stream, which waits.
         """
-        if embedding:
-            _check_embeddings(model, kind)
-        lane = self._lanes[model][kind]
-        size = sum(map(_size_of, inputs))
-        if call.patient:
-            await self._admission.wait_and_take(len(inputs), size)
+        top_k = min(top_k or DEFAULT_TOP_K, len(model.labels))
+        _check_request(model, kind, len(inputs) * top_k, embedding)
+        lane, size = self._lanes[model][kind], sum(map(_size_of, inputs))
+        if call.stream:
+            sender = self._streams.setdefault(call.stream, Holding())
+            ticket = await self.admission.wait_and_take(sender, len(inputs), size)
         else:
-            self._refuse_if_late(call, lane)
-            self._admission.take(len(inputs), size)
+            self._refuse_if_late(call, lane, len(inputs))
+            ticket = self.admission.take(Holding(), len(inputs), size)
 
-        request, now = _Gathering(model, len(inputs)), time.perf_counter()
-        jobs = (Job(each, top_k or DEFAULT_TOP_K, now, embedding) for each in inputs)
+        request, now = _Gathering(model, len(inputs), ticket), time.perf_counter()
+        jobs = (Job(each, top_k, now, embedding) for each in inputs)
         entries = [_Entry(job, request, position) for position, job in enumerate(jobs)]
-        self._batcher.submit(lane, entries)
+        self._batcher.submit(lane, entries, ticket.sender)
+        call.stages = partial(_stages, request.reply)
         return request.reply
 
     def refuse_unread(self, call: Call) -> None:
         """Spares receiving a request that would be refused. That takes knowing its model."""
         if self._repository and (model := self._repository.only):
-            call.model = model.name
-            self._refuse_if_late(call, self._lanes[model][InputKind.IMAGES])
-            self._admission.check(1, 0)
-            call.model = ""
+            call.version = model.counts.version
+            self._refuse_if_late(call, self._lanes[model].images, 1)
+            self.admission.check()
+            call.version = "", ""
 
-    def _refuse_if_late(self, call: Call, lane: Lane[_Entry]) -> None:
+    def _refuse_if_late(self, call: Call, lane: Lane[_Entry], images: int) -> None:
         if (
             lane.waiting
-            and (wait := self._batcher.wait(lane)) > _DEADLINE_SHARE * call.seconds_left
+            and (wait := self._batcher.wait(lane, images)) > _DEADLINE_SHARE * call.seconds_left
         ):
             raise QueueFullError(
                 f"The server is busy: an answer would take about {wait:.2g} s, too near the call's "
                 "deadline. Try again shortly, or allow more time."
             )
 
-    def _run(self, kind: InputKind, batch: list[_Entry], alone: bool) -> None:
+    def _run(self, kind: InputKind, large: bool, batch: list[_Entry], alone: bool) -> None:
         model = batch[0].request.model
         wanted = [entry for entry in batch if not entry.request.reply.cancelled()]
-        outcomes = model.classify(kind, [entry.job for entry in wanted], alone) if wanted else []
+        with large_pictures_only_if(lambda: large and not batch[0].request.reply.cancelled()):
+            outcomes = model.classify(kind, [e.job for e in wanted], alone) if wanted else []
         self._failure = self._failure or model.failure
-        self._loop.call_soon_threadsafe(self._finish, batch, wanted, outcomes)
-        if model.has_draft:
-            self._auditor.consider(zip((e.job.input for e in wanted), outcomes, strict=True))
-
-    def _finish(self, batch: list[_Entry], wanted: list[_Entry], outcomes: list[Outcome]) -> None:
-        self._admission.release(len(batch), sum(_size_of(entry.job.input) for entry in batch))
+        answered = []
         for entry, outcome in zip(wanted, outcomes, strict=True):
+            if outcome is not None:
+                answered.append((entry, outcome))
+            elif not large:
+                batch = [other for other in batch if other is not entry]
+                self._batcher.submit(self._lanes[model].large, [entry], entry.request.ticket.sender)
+        self._loop.call_soon_threadsafe(self._finish, batch, answered)
+        if model.has_draft:
+            self._auditor.consider((entry.job.input, outcome) for entry, outcome in answered)
+
+    def _finish(self, batch: list[_Entry], answered: list[tuple[_Entry, Outcome]]) -> None:
+        for entry in batch:
+            self.admission.release(entry.request.ticket, 1, _size_of(entry.job.input))
+        self.admission.admit_waiting()
+        for entry, outcome in answered:
             entry.request.record(entry.position, outcome)
 
 
-def _check_embeddings(model: Model, kind: InputKind) -> None:
+def _stages(reply: FutureOutcomes) -> list[Step]:
+    """Those of the request's last image to be answered."""
+    outcomes = reply.result() if reply.done() and not reply.cancelled() else []
+    if not (served := [each for each in outcomes if isinstance(each, Served)]):
+        return []
+    last = max(served, key=lambda each: sum(each.stages_ms))
+    moments = itertools.accumulate((ms / 1e3 for ms in last.stages_ms), initial=last.admitted_at)
+    return [
+        Step(name, *span) for name, span in zip(STAGES, itertools.pairwise(moments), strict=True)
+    ]
+
+
+def _check_request(model: Model, kind: InputKind, predictions: int, embedding: bool) -> None:
+    if predictions > _MAX_PREDICTIONS:
+        raise InvalidRequestError(
+            f"The reply would hold {predictions:,} predictions, and the limit is "
+            f"{_MAX_PREDICTIONS:,}. Lower top_k, or send fewer images in a request."
+        )
+    if not embedding:
+        return
     if kind is InputKind.TENSORS:
         raise InvalidRequestError("Embeddings are given for images, and not for tensors.")
     try:

@@ -3,25 +3,44 @@
 import asyncio
 import logging
 import math
+import re
 import time
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import ClassVar, Self
 
 from convserve_server.errors import InternalError, RequestError
 from convserve_server.telemetry import logs, metrics
+from convserve_server.telemetry.traces import Step, Tracer
 
 log = logging.getLogger(__name__)
 
+REQUEST_ID = "x-request-id"
 _CLOCK_SLACK = 0.02  # The caller's deadline passes a little before ours.
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    """The caller's own, made safe for a header and for a line of the log."""
+    given = headers.get(REQUEST_ID, "")
+    return given and re.sub("[^!-~]", "_", given[:200])
 
 
 class Call:
     """As a context manager it counts the request, and lets no unforeseen error reach the caller."""
 
-    def __init__(self, api: str, timeout: float | None = None, patient: bool = False) -> None:
-        self.model = ""  # Set once it is known to be one that is served.
+    tracer: ClassVar[Tracer | None] = None
+
+    def __init__(
+        self,
+        api: str,
+        headers: Mapping[str, str] = MappingProxyType({}),
+        timeout: float | None = None,
+    ) -> None:
+        self.version = "", ""  # The model's name and number, once it is known to be served.
         self.status = "OK"  # For a protocol that sends an error as an ordinary response.
-        self.patient = patient  # It waits for room in the queue, instead of being refused.
-        self._api, self._started = api, time.perf_counter()
+        self.stream: object = None  # What stands for its stream, if it is part of one.
+        self.stages: Callable[[], Sequence[Step]] = tuple
+        self._api, self._headers, self._started = api, headers, time.perf_counter()
         self._deadline = self._started + (math.inf if timeout is None else timeout)
 
     @property
@@ -39,16 +58,30 @@ class Call:
         elif isinstance(error, asyncio.CancelledError):
             self.record("DEADLINE_EXCEEDED" if self.seconds_left < _CLOCK_SLACK else "CANCELLED")
         elif isinstance(error, Exception):
-            log.error("A request failed.", exc_info=error)
+            log.error(
+                "A request failed.", exc_info=error, extra={"request_id": request_id(self._headers)}
+            )
             self.record(InternalError.status)
             raise InternalError from None
 
     def record(self, status: str) -> None:
-        seconds = time.perf_counter() - self._started
-        metrics.series(metrics.REQUESTS, self._api, self.model, status).inc()
-        if status == "OK" and self.model:
-            metrics.series(metrics.REQUEST_SECONDS, self.model).observe(seconds)
-        if logs.REQUESTS.isEnabledFor(logging.INFO):
-            ms = round(seconds * 1000, 2)
-            fields = {"api": self._api, "model": self.model, "status": status, "ms": ms}
-            logs.REQUESTS.info("%(api)s %(model)s %(status)s %(ms)s ms", fields, extra=fields)
+        ended = time.perf_counter()
+        metrics.series(metrics.REQUESTS, *self.version, self._api, status).inc()
+        if status == "OK" and self.version[0]:
+            metrics.series(metrics.REQUEST_SECONDS, *self.version).observe(ended - self._started)
+        if self.tracer or logs.REQUESTS.isEnabledFor(logging.INFO):
+            self._report(status, ended)
+
+    def _report(self, status: str, ended: float) -> None:
+        model, version = self.version
+        facts: dict[str, str | int] = {"api": self._api, "model": model, "status": status}
+        if version:
+            facts["version"] = int(version)
+        if given := request_id(self._headers):
+            facts["request_id"] = given
+        if self.tracer:
+            whole = Step(f"classify {model}".strip(), self._started, ended)
+            facts["trace_id"] = self.tracer.record(self._headers, whole, self.stages(), facts)
+        ms = round((ended - self._started) * 1000, 2)
+        line = f"{self._api} {model} {status} {ms} ms {given}".rstrip()
+        logs.REQUESTS.info("%s", line, extra={**facts, "ms": ms})

@@ -7,6 +7,7 @@ import math
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from PIL import Image
@@ -87,7 +88,8 @@ class GpuDecoder:
         groups = [numbers[first::ways] for first in range(ways)]
         submit = self._cpu_threads.submit
         return [
-            (group, submit(decode, [images[n] for n in group], self._recipe)) for group in groups
+            (group, submit(copy_context().run, decode, [images[n] for n in group], self._recipe))
+            for group in groups
         ]
 
     def _collect(self, parts: list[_Part], stage: "Stage") -> Failures:

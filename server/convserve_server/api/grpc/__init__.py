@@ -22,7 +22,8 @@ from convserve_server.telemetry.call import Call
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.so_reuseport": 0,  # Or a second server would silently take half of the calls.
-    # How much of a call is taken in before it has its turn. Probing would let that grow.
+    "grpc.server_handshake_timeout_ms": 10_000,
+    # How much of a stream is taken in while it waits. Probing would let that grow.
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": 2**20,
     "grpc.http2.max_frame_size": 2**20,
@@ -45,10 +46,11 @@ class GrpcServer:
     ) -> None:
         interceptors = [_KeyCheck(security)] if security.needs_key else []
         age = "grpc.max_connection_age_ms", round(settings.max_connection_seconds * 1000)
+        most = "grpc.max_allowed_incoming_connections", ports.max_connections()
         self._server = server = grpc.aio.server(
-            options=[*_OPTIONS.items(), age], interceptors=interceptors
+            options=[*_OPTIONS.items(), age, most], interceptors=interceptors
         )
-        self._handlers = handlers = Handlers(service, cores)
+        self._handlers = handlers = Handlers(service, security, cores)
         server.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(name, methods(service, handlers))
@@ -108,11 +110,11 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         if not handler_call_details.method.startswith(_PROBES):
-            header = dict(handler_call_details.invocation_metadata).get("authorization", "")
+            headers: dict[str, Any] = dict(handler_call_details.invocation_metadata)
             try:
-                self._security.check_key(str(header))
+                self._security.check_key(headers.get("authorization", ""))
             except UnauthenticatedError as error:
-                Call("grpc").record(error.status)
+                Call("grpc", headers).record(error.status)
                 return _refusal(UnauthenticatedError(str(error)))
         return await continuation(handler_call_details)
 

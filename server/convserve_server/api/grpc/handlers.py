@@ -9,11 +9,14 @@ from weakref import WeakSet
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from convserve_server.api.uploads import LARGE_BYTES, Turn, Uploads
-from convserve_server.errors import InvalidRequestError, NotReadyError, RequestError
-from convserve_server.repository.model import Outcome
+from convserve_server.api.grpc.fields import check_field_count
+from convserve_server.api.offload import offloaded
+from convserve_server.api.security import Security
+from convserve_server.errors import InvalidRequestError, NotReadyError, RequestError, drop_frames
+from convserve_server.repository.model import Outcome, values_in
+from convserve_server.scheduling.memory import LARGE_BYTES, Upload
 from convserve_server.scheduling.service import FutureOutcomes, Service
-from convserve_server.telemetry.call import Call
+from convserve_server.telemetry.call import REQUEST_ID, Call, request_id
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -27,14 +30,17 @@ class Pending(NamedTuple):
     respond: Callable[[list[Outcome]], Message]  # It may raise RequestError.
 
     async def response(self) -> bytes:
-        return self.respond(await self.reply).SerializeToString()
+        outcomes = await self.reply
+        return await offloaded(
+            values_in(outcomes), lambda: self.respond(outcomes).SerializeToString()
+        )
 
 
 Start = Callable[[M, Call], Awaitable[Pending]]
 
 
 async def abort(context: Context, error: RequestError) -> NoReturn:
-    error.__traceback__ = None  # Or its frames would hold the request until the next collection.
+    drop_frames(error)
     await context.abort(grpc.StatusCode[error.status], str(error))
 
 
@@ -44,10 +50,8 @@ class Handlers:
     gRPC then leaves it to us when to receive the message.
     """
 
-    def __init__(self, service: Service, cores: int) -> None:
-        self._service = service
-        # Apart, because streams wait for the queue, and must not make calls wait too.
-        self._uploads, self._stream_uploads = Uploads(cores), Uploads(cores)
+    def __init__(self, service: Service, security: Security, cores: int) -> None:
+        self._service, self._security = service, security
         # How many of a stream's requests may await their response: enough one-image requests to
         # keep every core busy, yet so few that one stream does not fill the queue.
         self._stream_depth = max(16, 4 * cores)
@@ -68,11 +72,12 @@ class Handlers:
     def unary(self, api: str, kind: type[M], start: Start[M]) -> Handler:
         async def handle(requests: object, context: Context) -> bytes:
             self._calls.add(asyncio.current_task())
+            headers = await _headers(context)
             try:
-                with Call(api, context.time_remaining()) as call:
+                with Call(api, headers, context.time_remaining()) as call:
                     self._service.refuse_unread(call)
-                    with await self._uploads.turn():
-                        pending = await start(_parse(kind, await context.read()), call)
+                    with self._service.upload() as upload:
+                        pending = await start(_unpack(kind, await context.read(), upload), call)
                     return await pending.response()
             except RequestError as error:
                 await abort(context, error)
@@ -87,27 +92,27 @@ class Handlers:
             admitted: asyncio.Queue[tuple[Call, Pending] | None] = asyncio.Queue()
             room = asyncio.Semaphore(self._stream_depth)
 
-            async def admit_next(turn: Turn | None) -> int | None:
-                """The size of the request, or None at the end."""
-                if not isinstance(data := await context.read(), bytes):
-                    return None
-                if turn:
-                    turn.keep()  # Its bytes are here, and count nowhere else until admitted.
+            headers = await _headers(context)
+
+            async def admit_next() -> bool:
+                """False at the end."""
+                with self._service.upload():
+                    if not isinstance(data := await context.read(), bytes):
+                        return False
                 with contextlib.ExitStack() as unless_admitted:
-                    call = unless_admitted.enter_context(Call(api, patient=True))
-                    admitted.put_nowait((call, await start(_parse(kind, data), call)))
+                    call = unless_admitted.enter_context(Call(api, headers))
+                    call.stream = admitted
+                    self._security.check_key(headers.get("authorization", ""))  # It may be revoked.
+                    with self._service.upload() as upload:
+                        starting = start(_unpack(kind, data, upload), call)
+                        del data
+                        admitted.put_nowait((call, await starting))
                     unless_admitted.pop_all()
-                return len(data)
+                return True
 
             async def read_ahead() -> None:
-                size: int | None = LARGE_BYTES
-                while size is not None:
-                    await room.acquire()
-                    if size < LARGE_BYTES:
-                        size = await admit_next(None)
-                    else:
-                        with await self._stream_uploads.turn() as turn:
-                            size = await admit_next(turn)
+                while await room.acquire() and await admit_next():
+                    pass
 
             self._readers.add(reader := asyncio.create_task(read_ahead()))
             reader.add_done_callback(lambda _: admitted.put_nowait(None))
@@ -144,9 +149,25 @@ class Handlers:
             reader.cancel()
 
 
+async def _headers(context: Context) -> dict[str, Any]:
+    """A request's id is sent back at once."""
+    headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+    if given := request_id(headers):
+        context.set_trailing_metadata(echo := ((REQUEST_ID, given),))
+        await context.send_initial_metadata(echo)
+    return headers
+
+
+def _unpack(kind: type[M], data: object, upload: Upload) -> M:
+    upload.arrived(len(data) if isinstance(data, bytes) else 0)
+    return _parse(kind, data)
+
+
 def _parse(kind: type[M], data: object) -> M:
     with contextlib.suppress(DecodeError):
         if isinstance(data, bytes):
+            if len(data) >= LARGE_BYTES:
+                check_field_count(data)
             return kind.FromString(data)
     raise InvalidRequestError(
         f"The call holds no valid {kind.__name__}. Check the client's .proto."

@@ -29,17 +29,26 @@ def native_methods(service: Service, handlers: Handlers) -> dict[str, Handler]:
         return Pending(await submit(call, request.query, request.images), _response)
 
     def list_models(request: pb.ListModelsRequest) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=map(_info, service.repository.models))
+        repository = service.repository
+        return pb.ListModelsResponse(
+            models=(_info(m, repository.is_default(m)) for m in repository.models)
+        )
+
+    def list_labels(request: pb.ListLabelsRequest) -> pb.ListLabelsResponse:
+        return pb.ListLabelsResponse(
+            labels=service.repository.find(request.model, request.version).labels
+        )
 
     return {
         "Classify": handlers.unary(_API, pb.ClassifyRequest, classify),
         "ClassifyBatch": handlers.unary(_API, pb.ClassifyBatchRequest, classify_batch),
         "ClassifyStream": handlers.stream(_API, pb.ClassifyBatchRequest, classify_batch),
         "ListModels": handlers.query(pb.ListModelsRequest, list_models),
+        "ListLabels": handlers.query(pb.ListLabelsRequest, list_labels),
     }
 
 
-def _info(model: Model) -> pb.ModelInfo:
+def _info(model: Model, default: bool) -> pb.ModelInfo:
     return pb.ModelInfo(
         name=model.name,
         version=model.version,
@@ -51,6 +60,7 @@ def _info(model: Model) -> pb.ModelInfo:
         input_channels=model.preprocessing.channels,
         draft=model.has_draft,
         head=model.head,
+        is_default=default,
     )
 
 

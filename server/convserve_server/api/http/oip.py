@@ -1,59 +1,32 @@
 """The Open Inference Protocol's REST form, with the binary tensor extension."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from msgspec import Raw, Struct, field
 
 from convserve_proto import OIP_HEADER_LENGTH
-from convserve_server.api.http.bodies import Bodies, json_response
+from convserve_server.api.http.bodies import json_response, read_body
+from convserve_server.api.http.oip_body import InferBody, Parameters, parse_request
+from convserve_server.api.offload import offloaded
 from convserve_server.api.oip import (
     SERVER_METADATA,
+    Endpoint,
     InputTensor,
     Json,
     Oip,
     OutputRequest,
     OutputTensor,
-    check_listed,
 )
-from convserve_server.errors import InvalidRequestError
 from convserve_server.scheduling.service import Service, whole_number
 from convserve_server.telemetry.call import Call
 
-# Each takes 32 bytes while it is read, all in one hold of the GIL.
-_MAX_JSON_ELEMENTS = 5_000_000
+_BYTES_PER_VALUE = 20  # Of JSON.
 
 
-class _Parameters(Struct):
-    binary_data_size: int | None = None
-    binary_data: bool | None = None
-    binary_data_output: bool = False
-    classification: int = 0
-
-
-class _Output(Struct):
-    name: str
-    parameters: _Parameters = field(default_factory=_Parameters)
-
-
-class _Input(Struct):
-    name: str
-    datatype: str
-    shape: list[int]
-    data: Raw = Raw(b"[]")
-    parameters: _Parameters = field(default_factory=_Parameters)
-
-
-class _InferBody(Struct):
-    inputs: list[_Input]
-    outputs: list[_Output] | None = None
-    id: str | None = None
-    parameters: _Parameters = field(default_factory=_Parameters)
-
-
-def oip_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
+def oip_routes(service: Service) -> list[web.RouteDef]:
     oip = Oip(service)
 
     def named(request: web.Request) -> tuple[str, str]:
@@ -70,23 +43,27 @@ def oip_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
         return json_response({"name": oip.describe(name, version).name, "ready": True})
 
     async def infer(request: web.Request) -> web.Response:
-        with Call("oip-http") as call:
+        with Call("oip-http", request.headers) as call:
             endpoint = oip.find(call, *named(request))
-            length = whole_number(request.headers.get(OIP_HEADER_LENGTH, ""), OIP_HEADER_LENGTH)
-            asked, inputs = _parse(await bodies.whole(request), length)
-            outputs = asked.outputs or []
-            requests = [OutputRequest(o.name, o.parameters.classification) for o in outputs]
-            reply, wanted = await oip.submit(call, endpoint, inputs, requests)
+            with service.upload() as upload:
+                asked, inputs = await _parsed(request, await read_body(request, upload), endpoint)
+                outputs = asked.outputs or []
+                requests = [OutputRequest(o.name, o.options.classification) for o in outputs]
+                reply, wanted = await oip.submit(call, endpoint, inputs, requests)
+            del inputs  # The queue has its own copy of the images.
+            outcomes = await reply
             header: Json = {
                 "model_name": endpoint.name,
                 "model_version": str(endpoint.model.version),
+                "parameters": endpoint.facts(outcomes),
             } | ({} if asked.id is None else {"id": asked.id})
-            usual = asked.parameters.binary_data_output
-            choices = [output.parameters.binary_data for output in outputs] or [None]
+            usual = asked.options.binary_data_output
+            choices = [output.options.binary_data for output in outputs] or [None]
             binary = [usual if choice is None else choice for choice in choices]
-            del asked, inputs, outputs  # The queue has its own copy of the images.
-            header["parameters"] = endpoint.facts(outcomes := await reply)
-            return _response(header, endpoint.outputs(wanted, outcomes), binary)
+            return await offloaded(
+                len(outcomes) * len(endpoint.model.labels),
+                lambda: _response(header, endpoint.outputs(wanted, outcomes), binary),
+            )
 
     routes = [
         web.get("/v2", query(lambda _: SERVER_METADATA)),
@@ -102,42 +79,17 @@ def oip_routes(service: Service, bodies: Bodies) -> list[web.RouteDef]:
     return routes
 
 
-def _parse(body: bytes, json_length: int) -> tuple[_InferBody, list[InputTensor]]:
-    end = json_length or len(body)
-    if body.count(b",", 0, end) >= _MAX_JSON_ELEMENTS:
-        raise InvalidRequestError(
-            f"The JSON has over {_MAX_JSON_ELEMENTS:,} values. Send the tensor as binary data."
-        )
-    text, binary = memoryview(body)[:end], memoryview(body)[end:]
-    try:
-        request = msgspec.json.decode(text, type=_InferBody)
-        check_listed(len(request.inputs), len(request.outputs or []))
-        tensors = []
-        for each in request.inputs:
-            if (size := each.parameters.binary_data_size) is None:
-                data: memoryview | Sequence[bytes] | Sequence[float] = _elements(each)
-            elif 0 <= size <= len(binary):
-                data, binary = binary[:size], binary[size:]
-            else:
-                raise InvalidRequestError(
-                    f"binary_data_size is {size:,}, but {len(binary):,} bytes follow the JSON. "
-                    f"Check it and the header {OIP_HEADER_LENGTH}."
-                )
-            tensors.append(InputTensor(each.name, each.datatype, each.shape, data))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"The body is not an inference request: {str(error)[:200]}. In JSON, a file is written "
-            f"in base64; binary data needs the header {OIP_HEADER_LENGTH}."
-        ) from error
-    return request, tensors
-
-
-def _elements(tensor: _Input) -> Sequence[bytes] | Sequence[float]:
-    """JSON data may be flat or nested. Neither base64 nor a number has brackets of its own."""
-    flat = b"[%b]" % bytes(tensor.data).translate(None, b"[]")
-    if tensor.datatype == "BYTES":
-        return msgspec.json.decode(flat, type=list[bytes])
-    return msgspec.json.decode(flat, type=list[float])
+async def _parsed(
+    request: web.Request, body: bytes, endpoint: Endpoint
+) -> tuple[InferBody, list[InputTensor]]:
+    header = request.headers.get(OIP_HEADER_LENGTH, "")
+    length = whole_number(header, OIP_HEADER_LENGTH)
+    if header and not length and not re.match(rb'\s*{\s*"', body):  # Triton's raw binary request.
+        return InferBody([], parameters=Parameters(binary_data_output=True)), [
+            endpoint.raw_input(body)
+        ]
+    values = (length or len(body)) // _BYTES_PER_VALUE
+    return await offloaded(values, lambda: parse_request(body, length))
 
 
 def _response(header: Json, tensors: list[OutputTensor], binary: list[bool]) -> web.Response:

@@ -1,0 +1,127 @@
+"""The bound on the memory that requests take, from their first byte to their answer.
+
+Decoding and the queue each have a share, which they count. Requests that are still arriving can't
+be counted, because gRPC tells a message's size only once it holds it all. Making them wait for a
+turn would let silent callers stall the rest. So all are read at once, the process's growth is
+measured, and some are shed when it nears the bound.
+"""
+
+import asyncio
+import time
+from typing import Self
+
+import psutil
+
+from convserve_models.imaging import PROCESS_BUDGET
+from convserve_models.inference.cores import memory_limit
+from convserve_server.errors import QueueFullError
+from convserve_server.heap import return_free_memory
+
+USUAL_BOUND = 2_500_000_000
+LARGE_BYTES = 2**20
+
+_DECODING_SHARE, _QUEUE_SHARE = 0.7, 0.2
+# Shedding begins at the first share plus what is being decoded, and at the latest at the second.
+# The rest is for what arrives before it has had its effect.
+_SHEDDING_SHARE, _LAST_SHARE = 0.5, 0.85
+_LOOK_SECONDS = 0.01
+_GRACE_SECONDS = 0.1  # A small request has arrived by then.
+_SETTLE_SECONDS = 2  # Growth that outlasts shedding by this long is the models' own.
+
+
+class Upload:
+    """A request that has not been admitted yet. Its block raises QueueFullError if it is shed."""
+
+    def __init__(self, memory: "Memory") -> None:
+        self._memory, self._shed = memory, False
+        self.size = 0  # As far as it is known.
+
+    def __enter__(self) -> Self:
+        self._task, self.began = asyncio.current_task(), time.monotonic()
+        self._memory.begin(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._memory.uploads.discard(self)
+        cancelled = isinstance(error, asyncio.CancelledError)
+        if self._shed and cancelled and self._task and not self._task.uncancel():
+            raise _no_room() from None
+
+    def arrived(self, size: int) -> None:
+        """Unpacking takes a few times its size, so a large one has to fit first."""
+        self.size = size
+        if size >= LARGE_BYTES:
+            self._memory.look()
+            if self._shed:
+                raise _no_room()
+
+    def shed(self) -> None:
+        self._shed = True
+        self._memory.uploads.discard(self)
+        if self._task and self._task is not asyncio.current_task():
+            self._task.cancel()
+
+
+class Memory:
+    """For use on the event loop alone."""
+
+    def __init__(self, bound: int | None) -> None:
+        """By default, half of a container's limit is left to the models."""
+        self.bound = bound or int(min(USUAL_BOUND, memory_limit() / 2))
+        self.queue_bytes = round(_QUEUE_SHARE * self.bound)
+        PROCESS_BUDGET.total = round(_DECODING_SHARE * self.bound)
+        self.uploads: set[Upload] = set()
+        self._process, self._timer = psutil.Process(), False
+        self._last_well = time.monotonic()
+        self.rebase()
+
+    def rebase(self) -> None:
+        """Takes what the process holds now to be the models'."""
+        self._floor = self._resident()
+
+    def begin(self, upload: Upload) -> None:
+        self.uploads.add(upload)
+        if not self._timer:
+            self._timer, self._last_well = True, time.monotonic()
+            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
+
+    def look(self) -> None:
+        """Under pressure it sheds half: the largest known, and then the newest."""
+        now = time.monotonic()
+        if self._pressed():
+            return_free_memory()
+        if not self._pressed():
+            self._last_well = now
+            return
+        suspects = [
+            each
+            for each in self.uploads
+            if each.size >= LARGE_BYTES or now - each.began > _GRACE_SECONDS
+        ]
+        suspects.sort(key=lambda each: (each.size, each.began), reverse=True)
+        for upload in suspects[: len(suspects) // 2]:
+            upload.shed()
+        if len(suspects) > 1 or PROCESS_BUDGET.held:
+            self._last_well = now
+        elif now - self._last_well > _SETTLE_SECONDS:
+            self.rebase()
+
+    def _tick(self) -> None:
+        self._timer = bool(self.uploads)
+        if self._timer:
+            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
+            self.look()
+
+    def _pressed(self) -> bool:
+        self._floor = min(self._floor, resident := self._resident())
+        limit = min(_SHEDDING_SHARE * self.bound + PROCESS_BUDGET.held, _LAST_SHARE * self.bound)
+        return resident - self._floor + PROCESS_BUDGET.held_apart > limit
+
+    def _resident(self) -> int:
+        return int(self._process.memory_info().rss)
+
+
+def _no_room() -> QueueFullError:
+    return QueueFullError(
+        "The server is busy: it has no memory for this request now. Send it again shortly."
+    )
