@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5
 _LAST_SECONDS = 0.5
+_OBJECTS_PER_COLLECTION = 10_000  # With the usual 700, it goes over calls that are still under way.
 
 
 def serve(settings: Settings, devices: type[Devices] = Devices) -> None:
@@ -59,6 +60,7 @@ class _App:
 
     async def run(self) -> None:
         gc.freeze()  # The collector need not go through the libraries again and again.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         await self._grpc.start()
         await self._http.start()
         serving, loop = asyncio.create_task(self._load_and_serve()), asyncio.get_running_loop()

@@ -2,11 +2,13 @@ import asyncio
 import contextlib
 import functools
 import json
+import pickle
 import signal
 import subprocess
 import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given
@@ -16,7 +18,7 @@ from convserve import ModelNotFoundError
 from convserve.bench import Bench, ClosedLoop, OpenLoop, Thresholds, html_report
 from convserve.bench.endpoint import Failure, Reply
 from convserve.bench.search import next_rate
-from convserve.bench.tally import Tally
+from convserve.bench.tally import Durations, Tally
 from support import CONVSERVE, assert_refused, convserve, shade
 
 
@@ -264,3 +266,19 @@ def test_labels_that_fit_another_model_are_a_warning_unless_top1_is_required(opt
     process = convserve(*options, "--duration", 0.2)
     assert (process.returncode, "the label 'cat'" in process.stdout) == (0, True)
     assert_refused(convserve(*options, "--duration", 0.2, "--min-top1", 0), "can't be checked")
+
+
+@given(st.lists(st.floats(0, 100), min_size=1, max_size=50), st.sampled_from([50, 75, 99.9, 100]))
+def test_percentiles_are_numpys_to_within_the_rounding(seconds, percent):
+    whole, half = Durations(), Durations()
+    for n, value in enumerate(seconds):
+        (whole if n % 2 else half).add(value)
+    whole.update(pickle.loads(pickle.dumps(half)))
+    expected = 1e3 * np.percentile(seconds, percent, method="inverted_cdf")
+    assert whole.percentile_ms(percent) == pytest.approx(expected, rel=1e-3, abs=1e-3)
+
+
+def test_a_rate_that_the_tester_cannot_send_is_blamed_on_the_tester(server):
+    report = Bench(server.target, "shades", duration=0.3, warmup=0).run(OpenLoop(1e7))
+    assert report.errors_by_status["NOT_SENT"] > 2e6
+    assert "The tester was the limit" in report.warnings[0]

@@ -3,39 +3,40 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
-
-from hdrh.histogram import HdrHistogram
+from fractions import Fraction
+from typing import Self
 
 from convserve.bench.endpoint import Failure, Reply
 
+_DIGITS = 4
 _INTERVALS = 60
 _SHORTEST_INTERVAL = 0.25
 
 
 class Durations:
-    """An HDR histogram, exact to three digits from a microsecond up, which can be pickled."""
+    """Counts of microseconds, rounded up to four digits, which bounds how many there can be."""
 
-    def __init__(self, encoded: bytes | None = None) -> None:
-        self._histogram = HdrHistogram(1, 10**12, 3)
-        if encoded:
-            self._histogram.decode_and_add(encoded)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Durations, (self._histogram.encode() if len(self) else None,)
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
 
     def __len__(self) -> int:
-        return int(self._histogram.total_count)
+        return self._counts.total()
 
     def add(self, seconds: float) -> None:
-        self._histogram.record_value(max(0, round(seconds * 1e6)))
+        micros = max(0, round(seconds * 1e6))
+        step = 10 ** max(len(str(micros)) - _DIGITS, 0)
+        self._counts[-(-micros // step) * step] += 1
 
     def update(self, other: Self) -> None:
-        if len(other):
-            self._histogram.add(other._histogram)
+        self._counts += other._counts
 
     def percentile_ms(self, percent: float) -> float:
-        return float(self._histogram.get_value_at_percentile(percent)) / 1e3
+        """The nearest rank. It is 0 if there are none."""
+        left = len(self) * Fraction(str(percent)) / 100
+        for micros, count in sorted(self._counts.items()):
+            if (left := left - count) <= 0:
+                return micros / 1e3
+        return 0
 
 
 @dataclass

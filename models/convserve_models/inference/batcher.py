@@ -83,7 +83,8 @@ class Batcher:
                     worker = threading.Thread(target=self._work, name="worker", daemon=True)
                     worker.start()
                     self._workers.append(worker)
-            self._wake_a_worker()
+            if not lane.running or lane.wants_another_worker:
+                self._wake_a_worker()
 
     def wait(self, lane: Lane[Any], items: int = 1) -> float:
         """About how many seconds a new sender's items would take to be finished."""

@@ -31,8 +31,10 @@ class Turns(Generic[Item]):
         batch: list[Item] = []
         while wanted := count - len(batch):
             sender, queue = self._queues.popitem(last=False)
-            batch += [queue.popleft() for _ in range(min(wanted, len(queue)))]
-            if queue:
+            if len(queue) <= wanted:
+                batch += queue
+            else:
+                batch += [queue.popleft() for _ in range(wanted)]
                 self._queues[sender] = queue
         self._count -= count
         return batch

@@ -58,11 +58,11 @@ Outcome = Served | RequestError
 
 def values_in(outcomes: list[Outcome]) -> int:
     """About how many a reply will hold."""
-    first = next((each for each in outcomes if isinstance(each, Served)), None)
-    if first is None:
-        return 0
-    embedding = len(first.answer.output(EMBEDDING)) if first.with_embedding else 0
-    return len(outcomes) * (len(first.answer.classes) + embedding)
+    for each in outcomes:
+        if isinstance(each, Served):
+            embedding = len(each.answer.output(EMBEDDING)) if each.with_embedding else 0
+            return len(outcomes) * (len(each.answer.classes) + embedding)
+    return 0
 
 
 def only_answer(outcomes: list[Outcome]) -> Served:

@@ -24,7 +24,7 @@ _DECODING_SHARE, _QUEUE_SHARE = 0.7, 0.2
 # Shedding begins at the first share plus what is being decoded, and at the latest at the second.
 # The rest is for what arrives before it has had its effect.
 _SHEDDING_SHARE, _LAST_SHARE = 0.5, 0.85
-_LOOK_SECONDS = 0.01
+_LOOK_SECONDS = 0.02
 _GRACE_SECONDS = 0.1  # A small request has arrived by then.
 _SETTLE_SECONDS = 2  # Growth that outlasts shedding by this long is the models' own.
 
@@ -37,7 +37,7 @@ class Upload:
         self.size = 0  # As far as it is known.
 
     def __enter__(self) -> Self:
-        self._task, self.began = asyncio.current_task(), time.monotonic()
+        self._task, self.began = asyncio.current_task(self._memory.loop), time.monotonic()
         self._memory.begin(self)
         return self
 
@@ -70,6 +70,7 @@ class Memory:
         self.bound = bound or int(min(USUAL_BOUND, memory_limit() / 2))
         self.queue_bytes = round(_QUEUE_SHARE * self.bound)
         PROCESS_BUDGET.total = round(_DECODING_SHARE * self.bound)
+        self.loop = asyncio.get_running_loop()
         self.uploads: set[Upload] = set()
         self._process, self._timer = psutil.Process(), False
         self._last_well = time.monotonic()
@@ -83,21 +84,21 @@ class Memory:
         self.uploads.add(upload)
         if not self._timer:
             self._timer, self._last_well = True, time.monotonic()
-            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
+            self.loop.call_later(_LOOK_SECONDS, self._tick)
 
     def look(self) -> None:
         """Under pressure it sheds half: the largest known, and then the newest."""
         now = time.monotonic()
-        if self._pressed():
-            return_free_memory()
-        if not self._pressed():
-            self._last_well = now
-            return
         suspects = [
             each
             for each in self.uploads
             if each.size >= LARGE_BYTES or now - each.began > _GRACE_SECONDS
         ]
+        if suspects and self._pressed():
+            return_free_memory()
+        if not (suspects and self._pressed()):
+            self._last_well = now
+            return
         suspects.sort(key=lambda each: (each.size, each.began), reverse=True)
         for upload in suspects[: len(suspects) // 2]:
             upload.shed()
@@ -109,7 +110,7 @@ class Memory:
     def _tick(self) -> None:
         self._timer = bool(self.uploads)
         if self._timer:
-            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
+            self.loop.call_later(_LOOK_SECONDS, self._tick)
             self.look()
 
     def _pressed(self) -> bool:

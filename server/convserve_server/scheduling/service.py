@@ -35,9 +35,8 @@ FutureOutcomes = asyncio.Future[list[Outcome]]
 class _Gathering:
     """Gathers one request's outcomes, which may come from several batches in any order."""
 
-    def __init__(self, model: Model, images: int, ticket: Ticket) -> None:
-        self.model, self.ticket = model, ticket
-        self.reply: FutureOutcomes = asyncio.get_running_loop().create_future()
+    def __init__(self, model: Model, images: int, ticket: Ticket, reply: FutureOutcomes) -> None:
+        self.model, self.ticket, self.reply = model, ticket, reply
         self._outcomes: dict[int, Outcome] = {}
         self._images = images
         self._reply_if_complete()
@@ -149,9 +148,13 @@ class Service:
             self._refuse_if_late(call, lane, len(inputs))
             ticket = self.admission.take(Holding(), len(inputs), size)
 
-        request, now = _Gathering(model, len(inputs), ticket), time.perf_counter()
-        jobs = (Job(each, top_k, now, embedding) for each in inputs)
-        entries = [_Entry(job, request, position) for position, job in enumerate(jobs)]
+        request, now = (
+            _Gathering(model, len(inputs), ticket, self._loop.create_future()),
+            time.perf_counter(),
+        )
+        entries = [
+            _Entry(Job(each, top_k, now, embedding), request, n) for n, each in enumerate(inputs)
+        ]
         self._batcher.submit(lane, entries, ticket.sender)
         call.stages = partial(_stages, request.reply)
         return request.reply

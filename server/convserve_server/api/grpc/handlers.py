@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
-from weakref import WeakSet
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -21,6 +20,8 @@ from convserve_server.telemetry.call import REQUEST_ID, Call, request_id
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 M = TypeVar("M", bound=Message)
+
+_CALL = "grpc call"
 
 
 class Pending(NamedTuple):
@@ -55,8 +56,8 @@ class Handlers:
         # How many of a stream's requests may await their response: enough one-image requests to
         # keep every core busy, yet so few that one stream does not fill the queue.
         self._stream_depth = max(16, 4 * cores)
+        self._loop = asyncio.get_running_loop()
         self._readers: set[asyncio.Task[None]] = set()
-        self._calls: WeakSet[Any] = WeakSet()  # gRPC's tasks, which end once the reply is sent.
 
     def query(self, kind: type[M], answer: Callable[[M], Message]) -> Handler:
         """A method that only looks something up, and is not counted."""
@@ -71,7 +72,7 @@ class Handlers:
 
     def unary(self, api: str, kind: type[M], start: Start[M]) -> Handler:
         async def handle(requests: object, context: Context) -> bytes:
-            self._calls.add(asyncio.current_task())
+            self._mark_call()
             headers = await _headers(context)
             try:
                 with Call(api, headers, context.time_remaining()) as call:
@@ -88,7 +89,7 @@ class Handlers:
         """One response for each request, in order. An error ends the call in its turn."""
 
         async def handle(requests: object, context: Context) -> None:
-            self._calls.add(asyncio.current_task())
+            self._mark_call()
             admitted: asyncio.Queue[tuple[Call, Pending] | None] = asyncio.Queue()
             room = asyncio.Semaphore(self._stream_depth)
 
@@ -140,8 +141,13 @@ class Handlers:
         return grpc.stream_stream_rpc_method_handler(handle)
 
     async def until_idle(self) -> None:
-        while under_way := [task for task in self._calls if not task.done()]:
+        while under_way := [task for task in asyncio.all_tasks() if task.get_name() == _CALL]:
             await asyncio.wait(under_way)
+
+    def _mark_call(self) -> None:
+        """gRPC's task ends only once the reply is sent, which is after the handler has returned."""
+        if task := asyncio.current_task(self._loop):
+            task.set_name(_CALL)
 
     def end_streams(self) -> None:
         """Each answers what it has admitted, and then ends with UNAVAILABLE."""

@@ -88,8 +88,10 @@ def _response(outcomes: list[Outcome]) -> pb.ClassifyBatchResponse:
 
 def _fill(message: pb.Classification, served: Served) -> pb.Classification:
     model, answer, timing = served.model, served.answer, message.timing
+    add, labels = message.predictions.add, model.labels
     for index, probability in zip(answer.classes, answer.probabilities, strict=True):
-        message.predictions.add(index=index, label=model.labels[index], probability=probability)
+        each = add()  # Keyword arguments are slower.
+        each.index, each.label, each.probability = index, labels[index], probability
     message.model, message.version = model.name, model.version
     message.precision, message.device = model.precision, model.device
     message.batch_size, message.draft = answer.batch.size, answer.draft
