@@ -15,22 +15,39 @@ FROM builder AS wheel
 COPY . /source
 RUN /pip/bin/pip wheel --no-deps --wheel-dir /wheel /source
 
+# The resizer has no wheel for Linux on Arm, so there it is compiled, with Debian's newer Rust.
+FROM builder AS resizer
+ARG COMPILE_RESIZER
+RUN resizer="$(grep ^cykooz-resizer /pins/cpu.txt)" && mkdir /resizer \
+    && if [ -n "$COMPILE_RESIZER" ] || [ "$(uname -m)" != x86_64 ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends cargo-web gcc libc6-dev \
+        && /pip/bin/pip wheel --no-binary cykooz-resizer --wheel-dir /resizer "$resizer"; \
+    fi
+
 # The pins go in before the wheel, so that a change of code reuses their layer.
 FROM builder AS cpu-environment
-RUN $PIP install --requirement /pins/cpu.txt \
+COPY --from=resizer /resizer /resizer
+RUN $PIP install --find-links /resizer --requirement /pins/cpu.txt \
     && find /opt/convserve -type d -name tests -prune -exec rm -r {} +
 COPY --from=wheel /wheel /wheel
-RUN $PIP install --no-index "$(echo /wheel/*.whl)[cpu]"
+RUN $PIP install --no-index "$(echo /wheel/*.whl)[cpu,otel]"
 
-FROM builder AS cuda-environment
-RUN $PIP install --requirement /pins/cuda.txt
+# A virtual environment links to the Python that made it, so this one starts from its own base.
+FROM ${CUDA_BASE_IMAGE} AS cuda-environment
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python3 -m venv /pip && python3 -m venv --without-pip /opt/convserve
+ENV PIP="/pip/bin/pip --python /opt/convserve/bin/python"
+COPY deploy/pins /pins
+COPY --from=resizer /resizer /resizer
+RUN $PIP install --find-links /resizer --requirement /pins/cuda.txt
 COPY --from=wheel /wheel /wheel
-RUN $PIP install --no-index "$(echo /wheel/*.whl)[cuda]"
+RUN $PIP install --no-index "$(echo /wheel/*.whl)[cuda,otel]"
 
 FROM builder AS export-environment
 # An index with PyTorch's CPU build saves several gigabytes.
 ARG PIP_EXTRA_INDEX_URL
-RUN $PIP install --requirement /pins/export.txt
+COPY --from=resizer /resizer /resizer
+RUN $PIP install --find-links /resizer --requirement /pins/export.txt
 COPY --from=wheel /wheel /wheel
 RUN $PIP install --no-index "$(echo /wheel/*.whl)[cpu,timm]"
 
@@ -49,6 +66,8 @@ COPY --from=cuda-environment /opt/convserve /opt/convserve
 COPY deploy/healthcheck.py /opt/convserve/
 ENV PATH=/opt/convserve/bin:$PATH HOME=/tmp CONVSERVE_HOST=0.0.0.0 CONVSERVE_HTTP_PORT=8080 \
     CONVSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+# Where GKE mounts the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 USER 10001:10001
 EXPOSE 50051 8080
 HEALTHCHECK --interval=5s --start-period=5m CMD ["python", "/opt/convserve/healthcheck.py"]

@@ -11,8 +11,10 @@ protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 # torch picks the GPU libraries of its own build, so the exporter's are not pinned.
 pin = $(BIN)/uv pip compile --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_28 --constraints .venv/torch.txt pyproject.toml
+wheels = MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --python-version 3.11 \
+	--only-binary :all: > /dev/null --python-platform
 
-.PHONY: demo test test-standins lint benchmark interfaces soak accuracy proto check-proto int8-recipes pins
+.PHONY: demo test test-standins lint benchmark interfaces soak accuracy proto check-proto check-platforms int8-recipes pins
 
 demo: .venv/installed-cpu,export
 	$(BIN)/python examples/demo.py
@@ -47,15 +49,22 @@ check-proto: .venv-proto/installed
 	diff -r -x __init__.py -x __pycache__ -x '*.proto' .venv-proto/fresh/convserve_proto/v1 proto/convserve_proto/v1
 	PYTHONPATH=client:models:proto .venv-proto/bin/python -c 'import convserve, convserve_proto.v1.oip_pb2; convserve.Client().close()'
 
+# Everything has to come as a wheel, but for the resizer on Linux for Arm.
+check-platforms: .venv/installed-dev
+	$(wheels) x86_64-manylinux_2_28 --extra cpu pyproject.toml
+	$(wheels) aarch64-apple-darwin --extra cpu pyproject.toml
+	$(wheels) aarch64-manylinux_2_28 pyproject.toml
+	grep -v ^cykooz-resizer deploy/pins/cpu.txt | $(wheels) aarch64-manylinux_2_36 -
+	grep -v ^cykooz-resizer deploy/pins/export.txt | $(wheels) aarch64-manylinux_2_36 -
+
 int8-recipes: .venv/installed-dev
 	$(BIN)/python -m convserve_models.export.zoo_recipes "$(DATA)/photos" \
 		resnet18 resnet50 vgg16 mobilenet_v2 efficientnet_b0
 
 pins: .venv/installed-dev
-	$(BIN)/pip install --quiet uv
 	$(BIN)/pip freeze | grep -E '^torch(vision)?==' > .venv/torch.txt
-	$(pin) --extra cpu > deploy/pins/cpu.txt
-	$(pin) --extra cuda > deploy/pins/cuda.txt
+	$(pin) --extra cpu --extra otel > deploy/pins/cpu.txt
+	$(pin) --extra cuda --extra otel > deploy/pins/cuda.txt
 	$(pin) --extra cpu --extra timm | grep -vE '^(nvidia-|cuda-|triton=)' > deploy/pins/export.txt
 
 .venv/installed-%: pyproject.toml

@@ -16,7 +16,7 @@ from convserve_models.inference.cuda.plan import (
     DeviceBatch,
     padded_size,
 )
-from convserve_models.inference.cuda.provider import open_session
+from convserve_models.inference.cuda.provider import capturing_session
 from convserve_models.inference.engine import Array
 from convserve_models.inference.network import Network
 from convserve_models.inference.session import MAX_BATCH, Outputs
@@ -58,7 +58,7 @@ class _Graphs:
     def __init__(self, network: Network, gpu: int) -> None:
         cupy.cuda.Device(gpu).use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._session, captures = open_session(network, gpu, self._stream.ptr)
+        self._session, captures = capturing_session(network, gpu, self._stream.ptr)
         source, example = self._session.get_inputs()[0].name, network.known_inputs[:1]
         names = [output.name for output in self._session.get_outputs()]
         examples = self._session.run(names, {source: example}, _run_options(_NOT_CAPTURED))

@@ -34,39 +34,44 @@ class UnsuitedNetworkError(ModelError):
     """The GPU works, but can't run this network."""
 
 
-def open_session(network: Network, gpu: int, stream: int) -> CudaSession:
-    _load_libraries()
-    half = int(network.precision == "fp16")
+def capturing_session(network: Network, gpu: int, stream: int) -> CudaSession:
     options = {
-        "device_id": gpu,
         "user_compute_stream": str(stream),
-        # TF32 keeps 10 bits, which is not PyTorch's FP32 answer. But without it the provider drops
-        # every tensor-core engine, whatever the type.
-        "use_tf32": half,
-        "fuse_conv_bias": half,
+        "fuse_conv_bias": int(network.precision == "fp16"),
     }
-    graph = network.graph.read_bytes()
-
-    def load(captures: bool, channels_last: int) -> CudaSession:
-        chosen = {"enable_cuda_graph": int(captures), "prefer_nhwc": channels_last}
-        session = load_graph(graph, network.weights, (CUDA, options | chosen), threads=1)
-        _check_placement(session)
-        return CudaSession(session, captures)
-
-    # Tensor cores take channels-last. But asking for it also moves any arithmetic on shapes to the
-    # GPU, and fetching the results from there rules out a capture.
-    for channels_last in sorted({half, 0}, reverse=True):
-        try:
-            return load(True, channels_last)
-        except ModelError as error:
-            if "cannot use the graph capture feature" not in str(error):
-                raise
-    opened = load(False, half)
+    try:
+        return CudaSession(open_session(network, gpu, enable_cuda_graph=1, **options), True)
+    except ModelError as error:
+        if "cannot use the graph capture feature" not in str(error):
+            raise
+    session = open_session(network, gpu, **options)
     log.warning(
         "The network in %s branches or needs the CPU as it runs, so it runs without CUDA graphs.",
         network.graph.parent,
     )
-    return opened
+    return CudaSession(session, False)
+
+
+def open_session(network: Network, gpu: int, **options: object) -> onnxruntime.InferenceSession:
+    _load_libraries()
+    graph, half = network.graph.read_bytes(), network.precision == "fp16"
+    # TF32 keeps 10 bits, which is not PyTorch's FP32 answer. But without it the provider drops
+    # every tensor-core engine, whatever the type.
+    options |= {"device_id": gpu, "use_tf32": int(half)}
+    session = load_graph(graph, network.weights, (CUDA, options), threads=1)
+    # Tensor cores take channels-last. But asking for it also moves any arithmetic on shapes to the
+    # GPU, and every run would then wait to fetch its results.
+    if half and not _operators_on_cpu(session):
+        del session
+        session = load_graph(
+            graph, network.weights, (CUDA, options | {"prefer_nhwc": 1}), threads=1
+        )
+    if computing := sorted(_operators_on_cpu(session) - _SHAPE_OPERATORS):
+        raise UnsuitedNetworkError(
+            f"onnxruntime has no CUDA kernel for this network's {', '.join(computing)}, and would "
+            "run that part on the CPU."
+        )
+    return session
 
 
 def _load_libraries() -> None:
@@ -85,15 +90,6 @@ def _load_libraries() -> None:
         ctypes.CDLL(library)
 
 
-def _check_placement(session: onnxruntime.InferenceSession) -> None:
-    on_cpu = {
-        node.op_type
-        for part in session.get_provider_graph_assignment_info()
-        if part.ep_name != CUDA
-        for node in part.get_nodes()
-    }
-    if computing := sorted(on_cpu - _SHAPE_OPERATORS):
-        raise UnsuitedNetworkError(
-            f"onnxruntime has no CUDA kernel for this network's {', '.join(computing)}, and would "
-            "run that part on the CPU."
-        )
+def _operators_on_cpu(session: onnxruntime.InferenceSession) -> set[str]:
+    parts = session.get_provider_graph_assignment_info()
+    return {node.op_type for part in parts if part.ep_name != CUDA for node in part.get_nodes()}
