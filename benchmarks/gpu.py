@@ -27,8 +27,8 @@ def show(model: str, work: str, report: Report | None) -> None:
         print(*notes, sep="\n", file=sys.stderr)
 
 
-def measure(model: str, bundle: Path, photos: Path, seconds: float) -> None:
-    with servers.convserve(bundle, "fast", "cuda") as server:
+def measure(model: str, bundle: Path, photos: Path, seconds: float, *flags: str) -> None:
+    with servers.convserve(bundle, "fast", "cuda", *flags) as server:
 
         def bench(processes: int = 4, **options: int) -> Bench:
             return Bench(
@@ -76,7 +76,9 @@ def main() -> None:
             if model in options.random
             else inputs.bundle(model)
         )
-        measure(model, bundle, options.data / "photos", options.seconds)
+        for flags in ([], ["--cuda-fast-path"]):
+            title = " ".join([model, *flags])
+            measure(title, bundle, options.data / "photos", options.seconds, *flags)
         if model == "resnet50":
             measure_plain(model, bundle, options.data / "photos", options.seconds)
 

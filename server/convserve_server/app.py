@@ -42,7 +42,8 @@ def serve(settings: Settings, devices: type[Devices] = Devices) -> None:
     """Returns after SIGINT or SIGTERM. Raises ServeError or ModelError if it fails."""
 
     async def run() -> None:
-        await _App(settings, devices(settings.device, settings.precision, usable_cores())).run()
+        chosen = settings.device, settings.precision, usable_cores(), settings.cuda_fast_path
+        await _App(settings, devices(*chosen)).run()
 
     ports.allow_more_descriptors()
     Call.tracer = traces.Tracer() if traces.wanted() else None

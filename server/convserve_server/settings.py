@@ -16,6 +16,7 @@ class Settings:
     http_port: int | None  # None is the usual port or, if that is taken, a free one.
     device: str  # auto, cpu, cuda or cuda:N.
     precision: str
+    cuda_fast_path: bool
     max_queue: int
     max_memory: int | None  # Bytes. None is the usual bound.
     drain_delay: float

@@ -11,7 +11,7 @@ import pytest
 import tritonclient.grpc as triton
 from PIL import Image
 
-from convserve import Client, ConvserveError, InvalidImageError, load
+from convserve import Client, ConvserveError, InvalidImageError
 from convserve_models.bundle.presets import PRESETS
 from convserve_models.imaging import prepare
 from convserve_models.inference.cuda import plan
@@ -37,6 +37,13 @@ pytestmark = pytest.mark.gpu
 cat = Image.open(CAT).convert("RGB")
 
 
+@pytest.fixture(scope="module", autouse=True, params=["0", "1"], ids=["plain", "fast path"])
+def path(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONVSERVE_CUDA_FAST_PATH", request.param)
+        yield
+
+
 @contextlib.contextmanager
 def connected(*arguments):
     with serving(*arguments) as server, Client(server.target) as client:
@@ -44,7 +51,7 @@ def connected(*arguments):
 
 
 @pytest.fixture(scope="module")
-def server(shades_bundle, lenet_bundle):
+def server(path, shades_bundle, lenet_bundle):
     with serving(shades_bundle, lenet_bundle, "--device", "auto", "--precision", "fast") as running:
         yield running
 
@@ -143,11 +150,11 @@ def test_a_jpeg_that_lost_pixels_shows_nothing_of_earlier_pictures(fast):
     assert len(seen) == 1
 
 
-def embeddings_and_probabilities(bundle, images, **options):
-    with load(bundle, **options) as model:
+def embeddings_and_probabilities(bundle, images, device, precision="fp32"):
+    with connected(bundle, "--device", device, "--precision", precision) as model:
         results = [*model.classify_many(images, top_k=1000, embedding=True)]
         results.append(model.classify(images[0], top_k=1000, embedding=True))
-    assert {result.device for result in results} == {options["device"]}
+    assert {result.device for result in results} == {device}
     probabilities = [
         [p.probability for p in sorted(r.predictions, key=lambda p: p.index)] for r in results
     ]

@@ -29,8 +29,12 @@ static int allocate(void** address, size_t size) {
 int cudaMalloc(void** address, size_t size) { return allocate(address, size); }
 int cudaMallocHost(void** address, size_t size) { return allocate(address, size); }
 int cudaHostAlloc(void** address, size_t size) { return allocate(address, size); }
-int cudaMemcpy(void* to, void* from, size_t size) { memmove(to, from, size); return note("copy", size); }
-int cudaMemcpyAsync(void* to, void* from, size_t size) { return cudaMemcpy(to, from, size); }
+int cudaMemcpyAsync(void* to, void* from, size_t size, enum cudaMemcpyKind kind) {
+    if (kind == cudaMemcpyDeviceToDevice) return note("move", size);
+    if (kind == cudaMemcpyDeviceToHost) memset(to, 0, size);  // Stale bytes could read as NaN.
+    return note("copy", size);
+}
+int cudaMemcpy(void* to, void* from, size_t size, int kind) { return cudaMemcpyAsync(to, from, size, kind); }
 int cudaMemGetInfo(size_t* free, size_t* total) { *free = *total = 1UL << 36; return 0; }
 
 // $STANDIN_ERROR makes the runtime fail as it does with a driver that is too old.

@@ -62,18 +62,20 @@ def taken(log):
     return events
 
 
+@pytest.mark.parametrize("flags", [[], ["--cuda-fast-path"]], ids=["plain", "fast path"])
 @pytest.mark.parametrize(("precision", "runs_in"), [("fp32", "fp32"), ("fast", "fp16")])
-def test_what_the_gpu_is_asked_to_do(bundle, precision, runs_in, env, log):
-    manifest, captured = read_manifest(bundle), bundle.name != "branching"
+def test_what_the_gpu_is_asked_to_do(bundle, precision, runs_in, flags, env, log):
+    manifest, branches = read_manifest(bundle), bundle.name == "branching"
+    captured = bool(flags) and not branches
     with (
-        serving(bundle, "--device", "cuda", "--precision", precision, env=env) as server,
+        serving(bundle, "--device", "cuda", "--precision", precision, *flags, env=env) as server,
         Client(server.target) as client,
     ):
         start = taken(log)
         result = client.classify(CAT, embedding=True)
         warm = taken(log)
-        assert ("runs without CUDA graphs" in server.log) != captured
-    runs_in = runs_in if captured else "fp32"  # Export makes no fp16 variant of a branch.
+        assert ("runs without CUDA graphs" in server.log) == (bool(flags) and branches)
+    runs_in = "fp32" if branches else runs_in  # Export makes no fp16 variant of a branch.
     assert (result.device, result.precision) == ("cuda", runs_in)
 
     # Every convolution is on the GPU, and on tensor cores only in fp16: in FP32 they mean TF32.
@@ -90,9 +92,10 @@ def test_what_the_gpu_is_asked_to_do(bundle, precision, runs_in, env, log):
     assert not warm["allocate"]
     pixels = math.prod(manifest.preprocessing.shape)
     outputs = [4 * len(manifest.labels), 4 * len(result.embedding)]
-    assert warm["copy"][:2] + warm["copy"][-2:] == [ORDERS_BYTES + pixels, pixels, *outputs]
-    if captured:
-        assert len(warm["copy"]) == 4
+    inputs = [ORDERS_BYTES + pixels, pixels] if flags else [pixels]
+    if branches:  # The condition goes to the CPU as well.
+        warm["copy"].remove(1)
+    assert sorted(warm["copy"]) == sorted(inputs + outputs)
 
 
 def test_tensors_get_captured_graphs_too(shades_bundle, env, log, tmp_path):
@@ -100,7 +103,7 @@ def test_tensors_get_captured_graphs_too(shades_bundle, env, log, tmp_path):
     tensor = triton.InferInput("input", [1, 3, 16, 16], "FP32")
     tensor.set_data_from_numpy(values := np.ones((1, 3, 16, 16), np.float32))
     with (
-        serving(bundle, "--device", "cuda", env=env) as server,
+        serving(bundle, "--device", "cuda", "--cuda-fast-path", env=env) as server,
         triton.InferenceServerClient(server.target) as client,
     ):
         for _ in range(2):

@@ -108,6 +108,11 @@ def _bytes(text: str) -> int:
 )
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
 @click.option("--log-requests", is_flag=True, help="Log each request's status and latency.")
+@click.option(
+    "--cuda-fast-path",
+    is_flag=True,
+    help="Experimental: CUDA graphs, and decoding and resizing on the GPU.",
+)
 def serve(**options: Any) -> None:
     """Serve models over gRPC and HTTP.
 

@@ -11,6 +11,7 @@ from convserve_models.errors import ModelError
 from convserve_models.imaging.pool import IN_THREAD, DecoderPool
 from convserve_models.inference import cuda
 from convserve_models.inference.cpu import CpuEngine
+from convserve_models.inference.cuda.plain import PlainEngine
 from convserve_models.inference.cuda.provider import CUDA, UnsuitedNetworkError
 from convserve_models.inference.draft import DraftedPredictor
 from convserve_models.inference.engine import Decoder, Engine, ImageDecoder, TensorStacker
@@ -37,11 +38,13 @@ class Devices:
 
     driver = Path("/dev/nvidiactl")  # It exists where there is a GPU.
 
-    def __init__(self, device: str, precision: str, cores: int) -> None:
+    def __init__(
+        self, device: str, precision: str, cores: int, cuda_fast_path: bool = False
+    ) -> None:
         self._kind, _, index = device.partition(":")
         self._gpu, self._fast = int(index or 0), precision != "fp32"
         self._drafted = precision == "fastest"
-        self.cores = cores
+        self._cuda_fast_path, self.cores = cuda_fast_path, cores
         self._pool = DecoderPool(limit=cores)
 
     def open(self, bundle: Bundle) -> Predictor:
@@ -84,7 +87,7 @@ class Devices:
         engine: Engine = (
             CpuEngine.tuned(network, self.cores)
             if beside.engine.device == "cpu"
-            else cuda.open_engine(network, self._gpu)
+            else self._cuda_engine(network)
         )
         return _checked(network, TensorStacker(), engine)
 
@@ -99,7 +102,9 @@ class Devices:
             raise _NoCudaError(f"{cause}. {_REINSTALL}.")
         network, recipe = self._network(bundle, "cuda"), bundle.manifest.preprocessing
         try:
-            engine = cuda.open_engine(network, self._gpu)
+            engine = self._cuda_engine(network)
+            if not self._cuda_fast_path:
+                return _checked(network, ImageDecoder(recipe, self._pool), engine)
             decoder = cuda.open_decoder(
                 recipe, network.precision, self._gpu, self.cores, self._pool
             )
@@ -114,6 +119,11 @@ class Devices:
                 "free memory and a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not "
                 "hide it."
             ) from error
+
+    def _cuda_engine(self, network: Network) -> Engine:
+        if self._cuda_fast_path:
+            return cuda.open_engine(network, self._gpu)
+        return PlainEngine(network, self._gpu, self.cores)
 
     def _network(self, bundle: Bundle, device: str) -> Network:
         """A bundle holds only the variants that passed their checks."""

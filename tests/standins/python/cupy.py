@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
+_ANY_WAY = 4
 _runtime = ctypes.CDLL("libcudart.so.13")
 _runtime.cudaGetErrorString.restype = ctypes.c_char_p
 
 
 def _copy(target, source, size, *_):
-    _runtime.cudaMemcpyAsync(c_void_p(target), c_void_p(source), c_size_t(size))
+    _runtime.cudaMemcpyAsync(c_void_p(target), c_void_p(source), c_size_t(size), _ANY_WAY)
 
 
 def empty(shape, dtype):
@@ -57,5 +58,5 @@ cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
     Stream=Stream,
-    runtime=SimpleNamespace(memcpyAsync=_copy, memcpyDefault=4),
+    runtime=SimpleNamespace(memcpyAsync=_copy, memcpyDefault=_ANY_WAY),
 )

@@ -1,5 +1,5 @@
 """The real one takes pinned memory from a pool, and so does not allocate once it is warm."""
 
-from numpy import empty as empty_pinned
+from numpy import zeros as empty_pinned
 
 __all__ = ["empty_pinned"]

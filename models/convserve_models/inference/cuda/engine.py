@@ -12,6 +12,7 @@ import onnxruntime
 from convserve_models.inference.cuda.capture import capturing, release_with, using_gpu
 from convserve_models.inference.cuda.plan import (
     BATCHES_UNDER_WAY,
+    MODES,
     PADDED_SIZES,
     DeviceBatch,
     padded_size,
@@ -29,7 +30,7 @@ class CudaEngine:
     """Runs queue on one stream, so threads can share the fixed buffers."""
 
     device, max_batch, max_workers = "cuda", MAX_BATCH, BATCHES_UNDER_WAY
-    modes: Sequence[tuple[int, bool]] = [(size, False) for size in PADDED_SIZES]
+    modes = MODES
 
     def __init__(self, network: Network, gpu: int) -> None:
         # onnxruntime keeps captured graphs and cuDNN's state for each thread, so one runs them all.

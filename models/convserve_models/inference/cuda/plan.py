@@ -1,6 +1,7 @@
 """The GPU's side of things that needs no GPU: batch sizes, and what each image is to undergo."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from convserve_proto import ImageSource, RawImage
 
 # Each is planned, and captured, before serving. Batches are padded to the next.
 PADDED_SIZES = (1, 2, 4, 8, 12, 16, 24, MAX_BATCH)
+# cuDNN searches for its algorithms when it first meets a size, so each is run before serving.
+MODES: Sequence[tuple[int, bool]] = [(size, False) for size in PADDED_SIZES]
 # So that copies and decoding overlap inference.
 BATCHES_UNDER_WAY = 4
 
