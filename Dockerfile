@@ -17,9 +17,8 @@ RUN /pip/bin/pip wheel --no-deps --wheel-dir /wheel /source
 
 # The resizer has no wheel for Linux on Arm, so there it is compiled, with Debian's newer Rust.
 FROM builder AS resizer
-ARG COMPILE_RESIZER
 RUN resizer="$(grep ^cykooz-resizer /pins/cpu.txt)" && mkdir /resizer \
-    && if [ -n "$COMPILE_RESIZER" ] || [ "$(uname -m)" != x86_64 ]; then \
+    && if [ "$(uname -m)" != x86_64 ]; then \
         apt-get update && apt-get install --yes --no-install-recommends cargo-web gcc libc6-dev \
         && /pip/bin/pip wheel --no-binary cykooz-resizer --wheel-dir /resizer "$resizer"; \
     fi

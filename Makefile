@@ -20,7 +20,7 @@ demo: .venv/installed-cpu,export
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev .venv-kserve/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-standins: .venv-standins/installed
 	$(BIN)/pytest tests/standins/test_provider.py

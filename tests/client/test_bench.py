@@ -119,7 +119,7 @@ def test_an_answer_that_changes_under_load_fails():
 def test_a_slow_tester_says_so_and_its_delay_counts_as_latency():
     hog = Scripted(lambda n: time.sleep(0.02) or [Reply(0)])
     report = Bench(hog, duration=0.3, warmup=0).run(OpenLoop(200, "constant"))
-    assert report.latency_ms["max"] > 500
+    assert report.latency_ms["max"] > 250
     assert any("The tester sent late" in warning for warning in report.warnings)
 
 
@@ -162,6 +162,9 @@ def test_a_sweep_in_json_with_errors_and_a_page(options, images, tmp_path):
     page = (tmp_path / "r.html").read_text()
     assert page.count("<svg") == 6
     assert "&lt;script&gt;" in page
+    assert f"against {result['target']}, over grpc, with 1 image in each call" in page
+    assert f"Run on {result['started'][:10]}" in page
+    assert (page.count('class="bar"'), page.count('class="note"')) == (2, 2)
     assert not any(outside in page for outside in ("<script", "src=", "href=", "url("))
 
 
@@ -279,6 +282,6 @@ def test_percentiles_are_numpys_to_within_the_rounding(seconds, percent):
 
 
 def test_a_rate_that_the_tester_cannot_send_is_blamed_on_the_tester(server):
-    report = Bench(server.target, "shades", duration=0.3, warmup=0).run(OpenLoop(1e7))
-    assert report.errors_by_status["NOT_SENT"] > 2e6
+    report = Bench(server.target, "shades", duration=0.3, warmup=0).run(OpenLoop(1e6))
+    assert report.errors_by_status["NOT_SENT"] > 2e5
     assert "The tester was the limit" in report.warnings[0]

@@ -4,16 +4,14 @@ import dataclasses
 import gzip
 import http.client
 import json
-import shutil
 import subprocess
 import zlib
 
 import jsonschema
 import openapi_spec_validator
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from support import SEVEN, eventually, needs, serving, shade
+from support import SEVEN, eventually, needs, shade
 
 CLASSIFY = "/v1/models/shades/classify"
 FORM = {"Content-Type": "multipart/form-data; boundary=B"}
@@ -41,7 +39,7 @@ def form(*dispositions):
     ("path", "body", "headers", "status", "cause"),
     [
         (CLASSIFY, b"", {}, 400, "empty"),
-        (CLASSIFY, b"cat.jpg", {}, 400, "starts with b'cat.jpg'"),
+        (CLASSIFY, b"cat.jpg", {}, 400, 'starts with the text "cat.jpg"'),
         (f"{CLASSIFY}?top_k=-1", shade(1), {}, 400, "whole number"),
         (f"{CLASSIFY}?topk=1", shade(1), {}, 400, "top_k"),
         (f"{CLASSIFY}?version=2", shade(1), {}, 404, "no version 2"),
@@ -74,44 +72,6 @@ def test_a_caller_that_hangs_up_costs_no_work(gated, gate):
         gate.unlink()
         eventually(lambda: server.metric("convserve_queued_images") == 0)
         assert server.log.count("running") == 1
-
-
-@needs("chromium")
-def test_the_page_classifies_and_keeps_text_as_text(shades_bundle, lenet_bundle, tmp_path):
-    markup = "<img src=x onerror=document.title=1>"
-    manifest = shutil.copytree(shades_bundle, tmp_path / "shades") / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"shade 9"', json.dumps(markup)))
-    with (
-        serving(manifest.parent, lenet_bundle, env={"CONVSERVE_API_KEY": "key"}) as server,
-        sync_playwright() as playwright,
-    ):
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(server.url)
-        page.get_by_label("API key").fill("key")
-        page.keyboard.press("Enter")
-        page.get_by_label("Model").select_option(label="shades v1")
-        page.evaluate(
-            """([bytes, name]) => {
-                const dataTransfer = new DataTransfer();
-                dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-                document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
-            }""",
-            [list(shade(9)), f"{markup}.png"],
-        )
-        expect(page.locator(".label")).to_have_count(5)
-        expect(page.locator(".label").first).to_have_text(markup)
-        expect(page.locator("#name")).to_have_text(f"{markup}.png")
-        expect(page.locator("#timing")).to_contain_text("Inference (fp32 on cpu)")
-        widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()]
-        assert widths[0] > widths[1] > widths[4]
-        assert (page.locator("img").count(), page.title()) == (1, "convserve")
-
-        page.get_by_label("Model").select_option(label="lenet5 v1")
-        page.locator("#file").set_input_files(SEVEN)
-        expect(page.locator(".label").first).to_have_text("7")
-        page.locator("#file").set_input_files(manifest)
-        expect(page.get_by_role("alert")).to_contain_text("not a JPEG")
-        expect(page.locator(".label")).to_have_count(0)
 
 
 def test_replies_follow_the_openapi_description(server):

@@ -1,4 +1,4 @@
-"""Line charts as inline SVG, so that a report needs no script and no network."""
+"""Charts as inline SVG and HTML, so that a report needs no script and no network."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,9 @@ from html import escape
 
 Points = Sequence[tuple[float, float]]
 
-_WIDTH, _HEIGHT = 520, 280
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 18, 12, _HEIGHT - 44
+_WIDTH, _HEIGHT = 380, 250  # About a phone's width, so that its text is not scaled down there.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 18, 18, _HEIGHT - 44
+_NOTE_WIDTH = 100
 _COLOURS = 8  # The style sheet has classes c0 to c7.
 
 
@@ -17,8 +18,12 @@ def line_chart(
     y_title: str,
     series: Mapping[str, Points],
     x_names: Sequence[str] | None = None,
+    point_names: Sequence[str] = (),
 ) -> str:
-    """Both axes start at zero. `x_names` labels the positions 0, 1, 2 and so on."""
+    """Both axes start at zero. `x_names` labels the positions 0, 1, 2 and so on.
+
+    `point_names` are written beside the points of the last series.
+    """
     points = [point for line in series.values() for point in line]
     y_ticks = _ticks(max((y for _, y in points), default=0))
     x_ticks = _ticks(max((x for x, _ in points), default=0))
@@ -47,6 +52,10 @@ def line_chart(
                 yield f'<circle cx="{across(x)}" cy="{down(y)}" r="2.5">'
                 yield f"<title>{tip}</title></circle>"
             yield "</g>"
+        for name, (x, y) in zip(point_names, [[], *series.values()][-1], strict=False):
+            anchor, side = ("end", -6) if across(x) > _LEFT + _NOTE_WIDTH else ("start", 6)
+            place = f'x="{across(x) + side}" y="{down(y) - 5}" text-anchor="{anchor}"'
+            yield f'<text class="note" {place}>{escape(name)}</text>'
 
     legend = "".join(
         f'<span><b class="c{n % _COLOURS}">●</b> {escape(name)}</span>'
@@ -57,6 +66,27 @@ def line_chart(
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}" '
         f'text-anchor="middle">{"".join(shapes())}</svg><p class="legend">{legend}</p></figure>'
     )
+
+
+def share_bars(
+    bars: Sequence[tuple[str, Mapping[str, float]]], unit: str, meanings: Mapping[str, str]
+) -> str:
+    """For each title, one bar of the full width, split into the parts that `meanings` explains."""
+
+    def bar(title: str, parts: Mapping[str, float]) -> str:
+        total = sum(max(value, 0) for value in parts.values()) or 1
+        pieces = "".join(
+            f'<i class="c{n}" style="width: {max(parts[name], 0) / total:.2%}" '
+            f'title="{escape(name)}: {parts[name]:g} {unit}"></i>'
+            for n, name in enumerate(meanings)
+        )
+        return f'<p>{escape(title)}</p><div class="bar">{pieces}</div>'
+
+    legend = "".join(
+        f'<p><b class="c{n}">●</b> <b>{escape(name)}</b>: {escape(meaning)}</p>'
+        for n, (name, meaning) in enumerate(meanings.items())
+    )
+    return f"<figure>{''.join(bar(*each) for each in bars)}{legend}</figure>"
 
 
 def _ticks(highest: float) -> dict[float, str]:

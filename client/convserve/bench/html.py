@@ -1,23 +1,61 @@
 """The report as one self-contained page."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 
 from convserve._pages import Table, heading, page, paragraphs, side_by_side, table
-from convserve._pages.charts import line_chart
+from convserve._pages.charts import line_chart, share_bars
 from convserve.bench import text
 from convserve.bench.report import PERCENTILES, Report
+
+_STAGES = {
+    "tester": "The tester sent the call later than it was due.",
+    "network": "Sending and receiving, and any time that the server does not report.",
+    "queue": "Waiting on the server for a free worker. This grows when the server is overloaded.",
+    "decode": "Decoding and resizing the batch's images.",
+    "inference": "Running the neural network on the batch.",
+}
 
 
 def html_report(reports: Sequence[Report], findings: Iterable[str] = ()) -> str:
     """`findings` are shown at the top: a search's result, or thresholds that were missed."""
     served = "; ".join(sorted({name for report in reports for name in report.served}))
     parts = [
+        paragraphs(map(_setting, reports[:1])),
         paragraphs(findings, "finding"),
-        table(Table("Runs", text.COLUMNS, [text.cells(report) for report in reports])),
+        table(
+            Table("Runs", _p99_first(text.COLUMNS), [_p99_first(text.cells(r)) for r in reports])
+        ),
         side_by_side(_overview([report for report in reports if report.latency_ms])),
+        *_time_spent([report for report in reports if report.stages_ms]),
         *map(_section, reports),
     ]
     return page(f"Load test: {served or 'no answers'}", parts)
+
+
+def _p99_first(cells: Sequence[str]) -> list[str]:
+    """On a phone, only the first columns show without scrolling."""
+    load, rate, p50, p90, p99, *rest = cells
+    return [load, rate, p99, p90, p50, *rest]
+
+
+def _setting(report: Report) -> str:
+    images = f"{report.images_per_call} image{'s' * (report.images_per_call > 1)}"
+    started = datetime.fromisoformat(report.started)
+    return (
+        f"Run on {started:%Y-%m-%d at %H:%M} UTC against {report.target}, "
+        f"over {report.protocol}, with {images} in each call."
+    )
+
+
+def _time_spent(reports: Sequence[Report]) -> Iterator[str]:
+    if reports:
+        yield heading("Where the time went")
+        bars = [
+            (f"{r.load}: {text.number(sum(r.stages_ms.values()))} ms on average", r.stages_ms)
+            for r in reports
+        ]
+        yield share_bars(bars, "ms", _STAGES)
 
 
 def _overview(reports: Sequence[Report]) -> Iterator[str]:
@@ -29,6 +67,7 @@ def _overview(reports: Sequence[Report]) -> Iterator[str]:
         "images a second",
         "latency, ms",
         {p: [(r.images_per_s, r.latency_ms[p]) for r in curve] for p in ("p50", "p90", "p99")},
+        point_names=[report.load for report in curve],
     )
     yield line_chart(
         "Latency percentiles",

@@ -18,6 +18,9 @@ class Interval:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    started: str  # In ISO 8601, in UTC.
+    target: str
+    protocol: str
     load: str
     concurrency: int | None
     rate: float | None

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -24,7 +25,7 @@ from convserve.bench.oip import OipEndpoint
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop, Thresholds
 from convserve.bench.report import Report
 from convserve.bench.search import next_rate
-from convserve.bench.summary import summarise
+from convserve.bench.summary import Setting, summarise
 from convserve.bench.tally import Tally
 from convserve.bench.workload import built_in_images, load_samples
 from convserve.errors import ConvserveError
@@ -78,6 +79,7 @@ class Bench:
         ):
             raise ValueError("The duration, timeout, processes and images per call must be over 0.")
         self._target = str(target)
+        self._protocol = protocol if isinstance(target, str) else type(target).__name__
         self._endpoint: Endpoint
         if not isinstance(target, str):
             self._endpoint = target
@@ -119,6 +121,7 @@ class Bench:
     def run(self, load: Load) -> Report:
         """Ctrl-C ends it early, with `interrupted` set in the report."""
         tally = Tally(self._duration, answers=dict(self._reference))
+        started = datetime.now(UTC).isoformat(timespec="seconds")
         with self._generators(load) as pipes:
             origin = time.monotonic() + self._warmup
             seconds, finished = self._duration, dict[Connection, Tally]()
@@ -133,7 +136,10 @@ class Bench:
                         pipe.send("stop")
                 self._follow(pipes, finished, load, origin)
         tally.merge(finished.values())
-        return summarise(tally, load, self._samples, self._judge, self._images_per_call, seconds)
+        setting = Setting(started, self._target, self._protocol)
+        return summarise(
+            tally, load, self._samples, self._judge, self._images_per_call, seconds, setting
+        )
 
     def sweep(self, loads: Iterable[Load]) -> Iterator[Report]:
         """Runs each load in turn, and stops after a run that was interrupted."""

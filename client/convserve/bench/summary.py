@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from convserve.bench.judging import Judge
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop
@@ -13,6 +14,12 @@ _BUSY_CORES = 0.8  # A Python process can use little more than one core.
 _CALLS_FOR_P99 = 100
 
 
+class Setting(NamedTuple):
+    started: str
+    target: str
+    protocol: str
+
+
 def summarise(
     tally: Tally,
     load: Load,
@@ -20,11 +27,13 @@ def summarise(
     judge: Judge,
     images_per_call: int,
     seconds: float,
+    setting: Setting,
 ) -> Report:
     """`seconds` is how long was measured, which is short of the duration after Ctrl-C."""
     marks = judge.marks({samples[n].path: reply.answer for n, reply in tally.answers.items()})
     arrived = sum(part.answers for part in tally.slices.values())
     return Report(
+        **setting._asdict(),
         load=str(load),
         concurrency=load.concurrency if isinstance(load, ClosedLoop) else None,
         rate=load.rate if isinstance(load, OpenLoop) else None,

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
+from PIL import Image
 
 from convserve_models.bundle.manifest import Preprocessing
 from convserve_models.imaging.budget import DecodingBudget
@@ -23,6 +25,7 @@ __all__ = [
     "decoded_once",
     "normalised",
     "prepare",
+    "preview",
     "thumbnail",
 ]
 
@@ -62,6 +65,15 @@ def prepare(source: ImageSource, recipe: Preprocessing) -> Pixels:
     """Both steps, for one image."""
     pixels: Pixels = assemble([decode(source, recipe)], recipe)[0]
     return pixels
+
+
+def preview(source: ImageSource, recipe: Preprocessing) -> bytes:
+    """The network's input before it is normalised, as a PNG file."""
+    pixels = prepare(source, recipe)
+    Image.fromarray(pixels[..., 0] if recipe.channels == 1 else pixels).save(
+        file := io.BytesIO(), "PNG"
+    )
+    return file.getvalue()
 
 
 def thumbnail(source: ImageSource, longer_side: int) -> bytes:

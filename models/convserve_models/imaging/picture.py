@@ -223,7 +223,13 @@ def _why_unidentified(data: bytes) -> str:
             "The TIFF is damaged, or has a layout that can't be read, such as floating-point "
             "samples or 12-bit colour. Save it with 8 or 16 unsigned bits a sample."
         )
+    start = data[:12]
+    shown = (
+        f'the text "{start.decode()}"'
+        if re.fullmatch(rb"[ -~]+", start)
+        else f"the bytes {start.hex(' ')}"
+    )
     return (
         "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC image, or its header "
-        f"is damaged. It starts with {data[:12]!r}."
+        f"is damaged. It starts with {shown}."
     )

@@ -18,6 +18,7 @@ from convserve_server.repository.model import Input, InputKind, Job, Model, Outc
 from convserve_server.scheduling.admission import Admission, Holding, Ticket
 from convserve_server.scheduling.audit import Auditor
 from convserve_server.scheduling.memory import Memory, Upload
+from convserve_server.scheduling.previews import Previews
 from convserve_server.settings import Settings
 from convserve_server.telemetry import metrics
 from convserve_server.telemetry.call import Call
@@ -71,6 +72,7 @@ class Service:
         self.ready = False  # Whether it wants traffic. It answers what comes either way.
         self._batcher, self.memory = batcher, Memory(settings.max_memory)
         self.admission = Admission(settings.max_queue, self.memory.queue_bytes)
+        self.previews = Previews(batcher, self.admission)
         self._stuck_seconds = settings.stuck_seconds
         self._auditor = Auditor(batcher, settings.audit_share)
         self._loop = asyncio.get_running_loop()

@@ -35,6 +35,15 @@ def plain_routes(service: Service) -> list[web.RouteDef]:
                 return json_response(_result(only_answer(outcomes)))
             return await offloaded(values_in(outcomes), lambda: _results(outcomes))
 
+    async def preview(request: web.Request) -> web.Response:
+        with Call("http-preview", request.headers):
+            recipe = service.repository.find(
+                request.match_info["name"], _number(request, "version")
+            ).preprocessing
+            with service.upload() as upload:
+                reply = service.previews.submit((await read_images(request, upload))[0], recipe)
+            return web.Response(body=await reply, content_type="image/png")
+
     async def labels(request: web.Request) -> web.Response:
         model = model_of(request, Call(""))
         return json_response(
@@ -59,6 +68,7 @@ def plain_routes(service: Service) -> list[web.RouteDef]:
         web.get("/v1/models", list_models),
         web.get("/v1/models/{name}/labels", labels),
         web.post("/v1/models/{name}/classify", classify),
+        web.post("/v1/models/{name}/preview", preview),
     ]
 
 
