@@ -10,11 +10,17 @@ from convserve import InvalidImageError, UnavailableError
 from convserve._transport.bulk import Bulk
 from convserve._transport.retry import Replicas
 from convserve._transport.route import Route
+from convserve.feed import Fed, Feed
 from convserve_proto.v1 import classifier_pb2 as pb
 
 
 def new_bulk(retries=4):
     return Bulk(pb.Query(), True, Replicas(Route(), retries), timeout=None)
+
+
+def fill(bulk, feed):
+    for _ in range(1025):  # A list gives one image each time, for as long as there is room.
+        bulk.ask(feed)
 
 
 def response(request, queue_ms=0):
@@ -35,12 +41,11 @@ def response(request, queue_ms=0):
 
 @given(st.lists(st.sampled_from(["good", "refused", "unreadable"]), max_size=60), st.randoms())
 def test_each_image_yields_once_and_in_order_however_streams_break(kinds, chance):
-    images = deque({"good": b"%d" % n, "refused": b"x"}.get(kind) for n, kind in enumerate(kinds))
+    images = [{"good": b"%d" % n, "refused": b"x"}.get(kind) for n, kind in enumerate(kinds)]
     bulk, sent, found, breaks = new_bulk(), deque(), [], 5
-    _, next_request = bulk.new_stream()
+    feed, (_, next_request) = Feed(images, bulk.add), bulk.new_stream()
     while bulk.unfinished():
-        while bulk.has_room:
-            bulk.add(images.popleft()) if images else bulk.end(StopIteration())
+        fill(bulk, feed)
         sent += iter(next_request, None)
         if breaks and chance.random() < 0.2:
             (_, next_request), sent, breaks = bulk.new_stream(), deque(), breaks - 1
@@ -57,8 +62,7 @@ def test_the_window_grows_until_images_queue_and_then_shrinks():
     _, next_request = bulk.new_stream()
 
     def round_trip(queue_ms):
-        while bulk.has_room:
-            bulk.add(b"1")
+        fill(bulk, Feed([b"1"] * 2000, bulk.add))
         for request in list(iter(next_request, None)):
             bulk.receive(response(request, queue_ms))
         return len(list(bulk.ready()))
@@ -69,6 +73,7 @@ def test_the_window_grows_until_images_queue_and_then_shrinks():
 
 def test_only_a_server_that_has_answered_is_waited_for():
     bulk = new_bulk(retries=1)
+    bulk.add(Fed(b"1", pauses=True))
     bulk.pause_after(UnavailableError())
     with pytest.raises(UnavailableError):
         bulk.pause_after(UnavailableError())

@@ -55,5 +55,5 @@ def test_files_that_are_passed_over_are_counted(shades_bundle, tmp_path):
     for name in ("a.hif", "b.CR2", "c.cr2", "notes", ".hidden"):
         (tmp_path / name).write_bytes(shade(3))
     process = convserve("classify", tmp_path, "--local", shades_bundle)
-    assert "Passed over 3 of the files, for their suffix (.cr2, no suffix)." in process.stderr
+    assert "3 of the files, which are not images (.cr2, no suffix)." in process.stderr
     assert "Classified 1 of 1" in process.stderr

@@ -88,7 +88,9 @@ def test_the_pictures_settle_the_order_of_class_folders(tmp_path, learned, from_
         (tmp_path / name).mkdir()
         red = 0 if learned == "neither" else n
         Image.new("RGB", (4, 4), (red, 0, 0)).save(tmp_path / name / "a.png")
-    classifier = Classifier(RedIsTheClass(), SHADE_RECIPE, sorted(FOLDERS), None, False, from_timm)
+    classifier = Classifier(
+        RedIsTheClass(), SHADE_RECIPE, sorted(FOLDERS), None, from_timm=from_timm
+    )
     if learned == "neither" and from_timm:
         with pytest.raises(ModelError, match=r"timm has grade1, grade2.*torchvision has Reject"):
             with_trained_order(classifier, tmp_path, Recorded())

@@ -166,7 +166,7 @@ def test_saved_programs_are_named_with_a_way_on(tmp_path):
     network, example = LeNet5().eval(), torch.zeros(2, 1, 32, 32)
     torch.jit.trace(network, example).save(tmp_path / "traced.pt")
     torch.export.save(torch.export.export(network, (example,)), tmp_path / "program.pt2")
-    for name, message in (("traced.pt", "TorchScript.*ONNX"), ("program.pt2", "program.*FACTORY")):
+    for name, message in (("traced.pt", "TorchScript.*ONNX"), ("program.pt2", "program.*as MODEL")):
         with pytest.raises(ModelError, match=message):
             read_checkpoint(tmp_path / name)
 

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from convserve_models.imaging import PROCESS_BUDGET
 from convserve_server.errors import QueueFullError
+from convserve_server.scheduling import memory
 from convserve_server.scheduling.admission import Admission, Holding
 
 MIB = 2**20
@@ -50,3 +52,26 @@ def test_a_stream_waits_for_its_own_work_alone_and_a_cancelled_wait_holds_nothin
         assert (fat.images, admission.images) == (0, 100)
 
     asyncio.run(asyncio.wait_for(scenario(), 10))
+
+
+def test_growth_that_shedding_does_not_cure_is_put_down_to_the_models(monkeypatch):
+    """Or streams that reconnect would be shed for ever."""
+    monkeypatch.setattr(memory, "_SETTLE_SECONDS", 0.3)
+    monkeypatch.setattr(memory, "return_free_memory", lambda: None)
+    monkeypatch.setattr(PROCESS_BUDGET, "total", PROCESS_BUDGET.total)
+
+    async def scenario():
+        watch, shed = memory.Memory(100_000_000), []
+
+        async def stream():
+            while True:
+                with contextlib.suppress(QueueFullError), memory.Upload(watch):
+                    return await asyncio.sleep(0.5)
+                shed.append(1)
+
+        grown = bytearray(b"x") * 80_000_000
+        await asyncio.gather(*(stream() for _ in range(8)))
+        del grown
+        assert shed
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))

@@ -33,7 +33,7 @@ def details(report: Report) -> Iterator[str]:
     if report.interrupted:
         yield f"Interrupted after {report.duration_s:.1f} s."
     if report.top1_images:
-        yield f"Top-1 is of {report.top1_images:,} of {report.labelled_images:,} labelled images."
+        yield f"Top-1 covers {report.top1_images:,} of {report.labelled_images:,} labelled images."
     if report.images:
         stages = ", ".join(f"{name} {number(ms)}" for name, ms in report.stages_ms.items())
         yield f"Mean time in ms: {stages}."

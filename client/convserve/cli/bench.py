@@ -51,7 +51,8 @@ def _latency_limits(
     "--protocol",
     type=click.Choice(["grpc", "http", "oip-grpc", "oip-http"]),
     default="grpc",
-    help="oip is the Open Inference Protocol, of this server or of any other.",
+    help="How to call the server. oip is the Open Inference Protocol, which Triton and KServe "
+    "speak too.",
 )
 @model_option
 @version_option
@@ -59,33 +60,36 @@ def _latency_limits(
     "--images",
     type=click.Path(exists=True, path_type=Path),
     metavar="DIR",
-    help="What to send; by default one built-in photo. With labels, top-1 is given.",
+    help="The images to send, in place of one built-in photo. If they are labelled, top-1 "
+    "accuracy is reported.",
 )
 @click.option(
     "--concurrency",
     callback=_sweep_of(click.IntRange(1, 10_000)),
     metavar="N[,N...]",
-    help=f"Closed loop: calls kept in flight; by default {_DEFAULT_CONCURRENCY}. A list sweeps.",
+    help=f"Keep this many calls in flight, by default {_DEFAULT_CONCURRENCY}. A list gives one run "
+    "for each number.",
 )
 @click.option(
     "--rate",
     callback=_sweep_of(click.FloatRange(0, 1e6, min_open=True)),
     metavar="PER_S[,...]",
-    help="Open loop: calls a second, answered or not. A list sweeps.",
+    help="Send this many calls a second, whether or not they are answered. A list gives one "
+    "run for each rate.",
 )
 @click.option("--find-rate", is_flag=True, help="Search for the highest rate within --max-latency.")
 @click.option(
     "--arrivals",
     type=click.Choice(["poisson", "constant"]),
     default="poisson",
-    help="The spacing of an open loop's calls.",
+    help="Whether the calls of --rate arrive at random or evenly.",
 )
 @click.option(
     "--images-per-call",
     type=click.IntRange(1, MAX_IMAGES_PER_MESSAGE),
     metavar="N",
     default=1,
-    help="More than 1 uses ClassifyBatch.",
+    help="How many images each call holds.",
 )
 @click.option(
     "--pixels",
@@ -93,30 +97,41 @@ def _latency_limits(
     metavar="SIDE",
     help="Send each image as square raw pixels, which need no decoding.",
 )
-@click.option("--duration", type=SECONDS, metavar="SECONDS", default=10.0, help="Of each run.")
+@click.option(
+    "--duration",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=10.0,
+    help="How long each run is measured.",
+)
 @click.option(
     "--warmup",
     type=click.FloatRange(0, 1e6),
     metavar="SECONDS",
     default=1.0,
-    help="Unmeasured load before each run.",
+    help="How long to send load before each run without measuring it.",
 )
 @click.option(
-    "--timeout", type=SECONDS, metavar="SECONDS", default=DEFAULT_TIMEOUT, help="Of each call."
+    "--timeout",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=DEFAULT_TIMEOUT,
+    help="How long to wait for each call.",
 )
 @click.option(
     "--processes",
     type=click.IntRange(1, 256),
     metavar="N",
     default=1,
-    help="Share the sending, if one process is the limit.",
+    help="How many processes send calls. Raise it if the tester is the limit.",
 )
 @click.option(
     "--max-latency",
     metavar="pNN=MS",
     multiple=True,
     callback=_latency_limits,
-    help="Fail above this, as in p99=100. May be repeated.",
+    help="Fail if a latency percentile is over this many ms, as in p99=100. It can be given "
+    "several times.",
 )
 @click.option(
     "--min-throughput",

@@ -117,7 +117,8 @@ def classify(
                 for report in reports:
                     report.add(file, outcome)
             if isinstance(outcome, Result):
-                ran = f" with {outcome.model} ({outcome.precision} on {outcome.device})"
+                ran = f" with {outcome.model} v{outcome.version}"
+                ran += f" ({outcome.precision} on {outcome.device})"
                 drafted += outcome.draft
             else:
                 failed += 1
@@ -146,5 +147,7 @@ def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:
         files += find_images(path, pass_over) if path.is_dir() else [str(path)]
     if others:
         kinds = ", ".join(suffix for suffix, _ in others.most_common(5))
-        progress.say(f"Passed over {others.total():,} of the files, for their suffix ({kinds}).")
+        progress.say(
+            f"Passed over {others.total():,} of the files, which are not images ({kinds})."
+        )
     return files

@@ -24,11 +24,17 @@ add_connection_options = together(
         default=None,
         help="Use TLS. --no-tls lets an API key cross the network without it.",
     ),
-    click.option("--tls-ca", type=EXISTING_FILE, help="Use TLS, and trust this authority alone."),
-    click.option("--tls-cert", type=EXISTING_FILE, help="Use TLS, with this client certificate."),
-    click.option("--tls-key", type=EXISTING_FILE, help="That certificate's private key."),
     click.option(
-        "--api-key-file", type=EXISTING_FILE, help=f"Holds the API key. Or set {KEY_VARIABLE}."
+        "--tls-ca", type=EXISTING_FILE, help="Use TLS, and trust only this certificate authority."
+    ),
+    click.option("--tls-cert", type=EXISTING_FILE, help="Use TLS, with this client certificate."),
+    click.option(
+        "--tls-key", type=EXISTING_FILE, help="The private key of the client certificate."
+    ),
+    click.option(
+        "--api-key-file",
+        type=EXISTING_FILE,
+        help=f"A file that holds the API key. You can also set {KEY_VARIABLE}.",
     ),
 )
 

@@ -36,7 +36,10 @@ _THUMBNAIL_SIDE = 240
     "with --local, another precision.",
 )
 @click.option(
-    "--min-top1", type=click.FloatRange(0, 1), metavar="SHARE", help="Exit with 1 below this."
+    "--min-top1",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Exit with 1 if the top-1 accuracy is below this share, as in 0.9.",
 )
 @options.timeout_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")

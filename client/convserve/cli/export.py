@@ -33,7 +33,11 @@ def numbers(text: str) -> tuple[float, ...]:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Your own checkpoint, from torch.save or as .safetensors.",
 )
-@click.option("--weights-key", metavar="KEY", help="Which weights, if the checkpoint has several.")
+@click.option(
+    "--weights-key",
+    metavar="KEY",
+    help="The key of the weights to take, if the checkpoint holds several sets.",
+)
 @click.option(
     "--labels",
     type=click.Path(exists=True, path_type=Path),
@@ -47,7 +51,12 @@ def numbers(text: str) -> tuple[float, ...]:
     help="How your weights were trained: imagenet, imagenet-bicubic, imagenet-235, "
     "imagenet-squash, unit, signed, raw or digit. The next options change it, or replace it.",
 )
-@click.option("--size", type=height_and_width, metavar="N|HxW", help="The network's input.")
+@click.option(
+    "--size",
+    type=height_and_width,
+    metavar="N|HxW",
+    help="The height and width of the network's input.",
+)
 @click.option(
     "--shorter-side",
     type=click.IntRange(min=1),
@@ -57,19 +66,38 @@ def numbers(text: str) -> tuple[float, ...]:
 @click.option(
     "--crop-rounding",
     type=click.Choice(["nearest", "down"]),
-    help="Of the crop's offset: nearest as in torchvision, or down as in transformers.",
+    help="How the center crop's offset is rounded: to the nearest pixel as in torchvision, or "
+    "down as in transformers.",
 )
 @click.option("--squash", is_flag=True, help="Scale the whole picture, whatever its shape.")
-@click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="For scaling.")
-@click.option("--channels", type=click.Choice([1, 3]), help="Grey or colour.")
-@click.option("--mean", type=numbers, metavar="M[,M,M]", help="Subtracted from each channel.")
-@click.option("--std", type=numbers, metavar="S[,S,S]", help="Divides each channel after that.")
+@click.option(
+    "--interpolation",
+    type=click.Choice(["bilinear", "bicubic"]),
+    help="The filter that resizes the picture.",
+)
+@click.option(
+    "--channels",
+    type=click.Choice([1, 3]),
+    help="1 for a network that takes grey pictures, or 3 for colour.",
+)
+@click.option(
+    "--mean",
+    type=numbers,
+    metavar="M[,M,M]",
+    help="The mean, which is subtracted from each channel.",
+)
+@click.option(
+    "--std",
+    type=numbers,
+    metavar="S[,S,S]",
+    help="The standard deviation, by which each channel is then divided.",
+)
 @click.option(
     "--pixel-max",
     type=click.FloatRange(0, min_open=True),
     default=1,
     metavar="WHITE",
-    help="White on the scale of --mean and --std, such as 255.",
+    help="The value of a white pixel on the scale of --mean and --std, such as 255.",
 )
 @click.option("--bgr", is_flag=True, help="The network takes blue first, as from OpenCV.")
 @click.option(

@@ -48,27 +48,30 @@ def check_replaceable(path: Path, force: bool) -> None:
 
 
 model_option = click.option(
-    "--model", metavar="NAME", help="Needed only if the server has several."
+    "--model",
+    metavar="NAME",
+    help="The model's name. It is needed only if the server has several models.",
 )
 version_option = click.option(
     "--version",
     type=click.IntRange(1, 2**32 - 1),
     metavar="N",
-    help="The model's version; by default the highest.",
+    help="The model's version. The default is the promoted one, or else the highest.",
 )
 timeout_option = click.option(
     "--timeout",
     type=SECONDS,
     metavar="SECONDS",
     default=DEFAULT_TIMEOUT,
-    help="The longest wait for each next answer.",
+    help="How long to wait for each answer.",
 )
 device_option = click.option(
     "--device",
     type=check_device,
     metavar="auto|cpu|cuda[:N]",
     default="auto",
-    help="auto takes CUDA where it works; cuda never falls back.",
+    help="Where to run. auto uses a GPU if one works, and otherwise the CPU. cuda exits if it "
+    "can't use the GPU.",
 )
 precision_option = click.option(
     "--precision",

@@ -42,13 +42,15 @@ def _bytes(text: str) -> int:
 
 @click.command(context_settings={"auto_envvar_prefix": "CONVSERVE"})
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--host", default=DEFAULT_HOST, help="The address to listen on; 0.0.0.0 for all.")
+@click.option(
+    "--host", default=DEFAULT_HOST, help="The address to listen on. Use 0.0.0.0 for all addresses."
+)
 @click.option(
     "--port",
     type=_Port(0, 65535),
     metavar="N",
     default=DEFAULT_PORT,
-    help="The gRPC port; 0 takes a free one.",
+    help="The gRPC port. With 0, a free port is chosen.",
 )
 @click.option(
     "--http-port",
@@ -85,7 +87,7 @@ def _bytes(text: str) -> int:
     type=_SECONDS,
     metavar="SECONDS",
     default=30,
-    help="Then give the calls in progress this long.",
+    help="How long the calls in progress may take to finish, once the server is stopping.",
 )
 @click.option(
     "--tls-cert", type=EXISTING_FILE, help="Serve both ports over TLS, with this PEM chain."

@@ -39,7 +39,9 @@ def add_fp16(writer: BundleWriter, progress: Progress) -> None:
             f"No fp16 variant: it is {distance:.2g} from FP32, and {allowed:g} is allowed."
         )
     else:
-        progress.say(f"fp16 differs from FP32 by {distance:.1e}, and {allowed:g} is allowed.")
+        progress.say(
+            f"fp16's logits differ from FP32's by {distance:.1e}, and {allowed:g} is allowed."
+        )
         return
     writer.remove("fp16")
 

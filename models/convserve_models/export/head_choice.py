@@ -5,8 +5,8 @@ from convserve_models.errors import ModelError
 from convserve_models.progress import Progress
 
 _MEANINGS = {
-    "softmax": "one class for each picture",
-    "sigmoid": "a probability of its own for each class",
+    "softmax": "each picture gets one class",
+    "sigmoid": "each class gets its own probability",
 }
 
 
@@ -24,7 +24,8 @@ def choose_head(
         reason = ", as the model's configuration says" if head == stated else ""
         other = "sigmoid" if head == "softmax" else "softmax"
         progress.say(
-            f"Head: {head}, {_MEANINGS[head]}{reason}. For {_MEANINGS[other]}, use --head {other}."
+            f"Head: {head}{reason}, so {_MEANINGS[head]}. If the network was trained so that "
+            f"{_MEANINGS[other]}, use --head {other}."
         )
         return head
     reason = f"the network ends in a {last_step}" if last_step else "the network gives one score"
@@ -34,6 +35,7 @@ def choose_head(
             "--head, or change the network's last layer."
         )
     progress.say(
-        f"Head: {shown}, {_MEANINGS[shown]}, since {reason}. The other takes another last layer."
+        f"Head: {shown}, since {reason}, so {_MEANINGS[shown]}. For the other head, change the "
+        "network's last layer."
     )
     return shown

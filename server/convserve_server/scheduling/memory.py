@@ -73,17 +73,17 @@ class Memory:
         self.loop = asyncio.get_running_loop()
         self.uploads: set[Upload] = set()
         self._process, self._timer = psutil.Process(), False
-        self._last_well = time.monotonic()
         self.rebase()
 
     def rebase(self) -> None:
         """Takes what the process holds now to be the models'."""
         self._floor = self._resident()
+        self._pressed_since: float | None = None
 
     def begin(self, upload: Upload) -> None:
         self.uploads.add(upload)
         if not self._timer:
-            self._timer, self._last_well = True, time.monotonic()
+            self._timer = True
             self.loop.call_later(_LOOK_SECONDS, self._tick)
 
     def look(self) -> None:
@@ -94,18 +94,19 @@ class Memory:
             for each in self.uploads
             if each.size >= LARGE_BYTES or now - each.began > _GRACE_SECONDS
         ]
-        if suspects and self._pressed():
-            return_free_memory()
-        if not (suspects and self._pressed()):
-            self._last_well = now
+        if not suspects:
             return
-        suspects.sort(key=lambda each: (each.size, each.began), reverse=True)
-        for upload in suspects[: len(suspects) // 2]:
-            upload.shed()
-        if len(suspects) > 1 or PROCESS_BUDGET.held:
-            self._last_well = now
-        elif now - self._last_well > _SETTLE_SECONDS:
+        if self._pressed():
+            return_free_memory()
+        if not self._pressed():
+            self._pressed_since = None
+        elif now - (self._pressed_since or now) > _SETTLE_SECONDS:
             self.rebase()
+        else:
+            self._pressed_since = self._pressed_since or now
+            suspects.sort(key=lambda each: (each.size, each.began), reverse=True)
+            for upload in suspects[: len(suspects) // 2]:
+                upload.shed()
 
     def _tick(self) -> None:
         self._timer = bool(self.uploads)
