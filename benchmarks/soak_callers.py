@@ -140,11 +140,13 @@ def memory(data: Path, work: Path) -> Findings:
     async def stream(target: str) -> str:
         async with Route(target).channels(grpc.aio)[0] as channel:
             call = channel.stream_stream("/convserve.v1.Classifier/ClassifyStream")(
-                iter([batch(1).SerializeToString(), fat])
+                iter([batch(1).SerializeToString(), fat]), timeout=120
             )
             with contextlib.suppress(grpc.RpcError):
                 _ = [reply async for reply in call]
-            return (await call.code()).name
+            # grpc.aio reports a write to a call that has just been ended as its own failure.
+            cut_short = "error from Core" in (await call.details() or "")
+            return "RESOURCE_EXHAUSTED" if cut_short else (await call.code()).name
 
     async def streams(target: str) -> Counter[str]:
         return Counter(await asyncio.gather(*(stream(target) for _ in range(40))))
@@ -156,7 +158,7 @@ def memory(data: Path, work: Path) -> Findings:
         ends = asyncio.run(streams(server.target))
         growth = growth_mb(server, before)
         yield (
-            growth < BOUND_MB,
+            growth < BOUND_MB and set(ends) <= {"OK", "RESOURCE_EXHAUSTED"},
             f"40 streams of 60 MiB on a full queue: {growth:,.0f} MB more; {dict(ends)}",
         )
         del bulk

@@ -1,5 +1,6 @@
 """More work than the server can do, and more bytes than it should hold."""
 
+import asyncio
 import contextlib
 import socket
 import threading
@@ -10,7 +11,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from convserve import Client, DeadlineExceededError, InvalidImageError, OverloadedError
+from convserve import AsyncClient, Client, DeadlineExceededError, InvalidImageError, OverloadedError
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
 from support import eventually, png_claiming, serving, shade, top1
@@ -164,6 +165,20 @@ def test_uploads_are_shed_within_the_bound_and_our_client_resumes(shades_bundle)
                 client.classify(png_claiming(10_000, 10_000))
 
 
+def test_the_async_client_resumes_after_it_is_shed(shades_bundle):
+    fat = shade(5) + bytes(30_000_000)
+
+    async def stream(client, n):
+        return top1([result async for result in client.classify_many([shade(n), fat])])
+
+    async def scenario(target):
+        async with AsyncClient(target) as client:
+            return await asyncio.gather(*(stream(client, n) for n in range(12)))
+
+    with serving(shades_bundle, "--max-memory", "400MB") as server:
+        assert asyncio.run(scenario(server.target)) == [[n, 5] for n in range(12)]
+
+
 def test_silent_connections_make_room_for_callers(shades_bundle):
     with serving(shades_bundle) as server, contextlib.ExitStack() as stack:
         psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_NOFILE, (128, 128))
@@ -179,3 +194,17 @@ def test_silent_connections_make_room_for_callers(shades_bundle):
 def test_a_request_of_millions_of_parts_is_refused_unparsed(server):
     with server.channel() as channel, pytest.raises(grpc.RpcError, match="thousands of parts"):
         channel.unary_unary("/convserve.v1.Classifier/ClassifyBatch")(b"\x12\0" * 2_000_000)
+
+
+def test_a_stream_that_is_shed_does_not_wait_for_its_earlier_answers(gated):
+    """Or gRPC would go on receiving for as long as the queue is slow."""
+    requests = [
+        pb.ClassifyBatchRequest(images=[{"encoded": shade(1) + bytes(size)}])
+        for size in (0, 30_000_000)
+    ]
+    with gated("--max-memory", "400MB") as server, server.channel() as channel:
+        calls = [ClassifierStub(channel).ClassifyStream(iter(requests)) for _ in range(20)]
+        eventually(lambda: sum(call.done() for call in calls) >= 10)
+        assert {call.code() for call in calls if call.done()} == {
+            grpc.StatusCode.RESOURCE_EXHAUSTED
+        }

@@ -1,6 +1,7 @@
 """What the two clients share about single calls: requests, replies and errors."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import grpc
@@ -89,9 +90,9 @@ def call_error(target: str, code: grpc.StatusCode, details: str) -> errors.Convs
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out(target)
     # A server that stops cancels the calls that it has not begun, and a proxy resets those of
-    # one that died.
+    # one that died. grpc.aio reports a write to a call that has just ended as an error from its core.
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or (
-        code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details
+        code == grpc.StatusCode.INTERNAL and re.search("RST_STREAM|error from Core", details)
     ):
         return errors.UnavailableError(
             f"{target} is unavailable. Check that `convserve serve` is running and ready there, "

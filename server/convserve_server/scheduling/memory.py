@@ -8,6 +8,7 @@ measured, and some are shed when it nears the bound.
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Self
 
 import psutil
@@ -23,7 +24,9 @@ LARGE_BYTES = 2**20
 _DECODING_SHARE, _QUEUE_SHARE = 0.7, 0.2
 # Shedding begins at the first share plus what is being decoded, and at the latest at the second.
 # The rest is for what arrives before it has had its effect.
-_SHEDDING_SHARE, _LAST_SHARE = 0.5, 0.85
+_SHEDDING_SHARE, _LAST_SHARE = 0.4, 0.85
+_TIDYING_PRESSURE = 0.7
+_SPARED = 8  # One in this many is not shed, so that some get through.
 _LOOK_SECONDS = 0.02
 _GRACE_SECONDS = 0.1  # A small request has arrived by then.
 _SETTLE_SECONDS = 2  # Growth that outlasts shedding by this long is the models' own.
@@ -32,8 +35,9 @@ _SETTLE_SECONDS = 2  # Growth that outlasts shedding by this long is the models'
 class Upload:
     """A request that has not been admitted yet. Its block raises QueueFullError if it is shed."""
 
-    def __init__(self, memory: "Memory") -> None:
-        self._memory, self._shed = memory, False
+    def __init__(self, memory: "Memory", on_shed: Callable[[], object] | None = None) -> None:
+        """Shedding cancels its task, unless `on_shed` is there to end the wait in another way."""
+        self._memory, self._shed, self.on_shed = memory, False, on_shed
         self.size = 0  # As far as it is known.
 
     def __enter__(self) -> Self:
@@ -44,21 +48,29 @@ class Upload:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._memory.uploads.discard(self)
         cancelled = isinstance(error, asyncio.CancelledError)
-        if self._shed and cancelled and self._task and not self._task.uncancel():
-            raise _no_room() from None
+        if (
+            self._shed
+            and cancelled
+            and not self.on_shed
+            and self._task
+            and not self._task.uncancel()
+        ):
+            raise no_room() from None
 
     def arrived(self, size: int) -> None:
         """Unpacking takes a few times its size, so a large one has to fit first."""
         self.size = size
         if size >= LARGE_BYTES:
             self._memory.look()
-            if self._shed:
-                raise _no_room()
+        if self._shed:
+            raise no_room()
 
     def shed(self) -> None:
         self._shed = True
         self._memory.uploads.discard(self)
-        if self._task and self._task is not asyncio.current_task():
+        if self.on_shed:
+            self.on_shed()
+        elif self._task and self._task is not asyncio.current_task():
             self._task.cancel()
 
 
@@ -71,6 +83,7 @@ class Memory:
         self.queue_bytes = round(_QUEUE_SHARE * self.bound)
         PROCESS_BUDGET.total = round(_DECODING_SHARE * self.bound)
         self.loop = asyncio.get_running_loop()
+        self._tidying = self.loop.run_in_executor(None, return_free_memory)
         self.uploads: set[Upload] = set()
         self._process, self._timer = psutil.Process(), False
         self.rebase()
@@ -87,7 +100,7 @@ class Memory:
             self.loop.call_later(_LOOK_SECONDS, self._tick)
 
     def look(self) -> None:
-        """Under pressure it sheds half: the largest known, and then the newest."""
+        """Under pressure it sheds most: the largest known first, and then the newest."""
         now = time.monotonic()
         suspects = [
             each
@@ -96,16 +109,16 @@ class Memory:
         ]
         if not suspects:
             return
-        if self._pressed():
-            return_free_memory()
-        if not self._pressed():
+        if (pressure := self._pressure()) > _TIDYING_PRESSURE and self._tidying.done():
+            self._tidying = self.loop.run_in_executor(None, return_free_memory)
+        if pressure < 1:
             self._pressed_since = None
         elif now - (self._pressed_since or now) > _SETTLE_SECONDS:
             self.rebase()
         else:
             self._pressed_since = self._pressed_since or now
             suspects.sort(key=lambda each: (each.size, each.began), reverse=True)
-            for upload in suspects[: len(suspects) // 2]:
+            for upload in suspects[: -max(len(suspects) // _SPARED, 1)]:
                 upload.shed()
 
     def _tick(self) -> None:
@@ -114,16 +127,17 @@ class Memory:
             self.loop.call_later(_LOOK_SECONDS, self._tick)
             self.look()
 
-    def _pressed(self) -> bool:
+    def _pressure(self) -> float:
+        """Shedding begins at 1."""
         self._floor = min(self._floor, resident := self._resident())
         limit = min(_SHEDDING_SHARE * self.bound + PROCESS_BUDGET.held, _LAST_SHARE * self.bound)
-        return resident - self._floor + PROCESS_BUDGET.held_apart > limit
+        return (resident - self._floor + PROCESS_BUDGET.held_apart) / limit
 
     def _resident(self) -> int:
         return int(self._process.memory_info().rss)
 
 
-def _no_room() -> QueueFullError:
+def no_room() -> QueueFullError:
     return QueueFullError(
         "The server is busy: it has no memory for this request now. Send it again shortly."
     )

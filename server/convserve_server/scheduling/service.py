@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -106,9 +106,9 @@ class Service:
             Lane(partial(self._run, InputKind.IMAGES, True), 1, workers - (model.device == "cuda")),
         )
 
-    def upload(self) -> Upload:
+    def upload(self, on_shed: Callable[[], object] | None = None) -> Upload:
         """A request is read, unpacked and submitted inside this."""
-        return Upload(self.memory)
+        return Upload(self.memory, on_shed)
 
     @property
     def repository(self) -> Repository:

@@ -11,9 +11,15 @@ from google.protobuf.message import DecodeError, Message
 from convserve_server.api.grpc.fields import check_field_count
 from convserve_server.api.offload import offloaded
 from convserve_server.api.security import Security
-from convserve_server.errors import InvalidRequestError, NotReadyError, RequestError, drop_frames
+from convserve_server.errors import (
+    InvalidRequestError,
+    NotReadyError,
+    QueueFullError,
+    RequestError,
+    drop_frames,
+)
 from convserve_server.repository.model import Outcome, values_in
-from convserve_server.scheduling.memory import LARGE_BYTES, Upload
+from convserve_server.scheduling.memory import LARGE_BYTES, Upload, no_room
 from convserve_server.scheduling.service import FutureOutcomes, Service
 from convserve_server.telemetry.call import REQUEST_ID, Call, request_id
 
@@ -22,6 +28,7 @@ Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 M = TypeVar("M", bound=Message)
 
 _CALL = "grpc call"
+_READ_ENDS_SECONDS = 5
 
 
 class Pending(NamedTuple):
@@ -48,7 +55,8 @@ async def abort(context: Context, error: RequestError) -> NoReturn:
 class Handlers:
     """Unary methods are registered as taking a stream, which is the same on the wire.
 
-    gRPC then leaves it to us when to receive the message.
+    gRPC then leaves it to us when to receive the message. A read that is shed is ended by ending
+    its call: if it were cancelled instead, gRPC would go on receiving, and never free the bytes.
     """
 
     def __init__(self, service: Service, security: Security, cores: int) -> None:
@@ -74,19 +82,27 @@ class Handlers:
         async def handle(requests: object, context: Context) -> bytes:
             self._mark_call()
             headers = await _headers(context)
+            aborting: list[asyncio.Task[NoReturn]] = []
+
+            def end_call() -> None:
+                aborting.append(asyncio.create_task(abort(context, no_room())))
+
             try:
                 with Call(api, headers, context.time_remaining()) as call:
                     self._service.refuse_unread(call)
-                    with self._service.upload() as upload:
-                        pending = await start(_unpack(kind, await context.read(), upload), call)
+                    with self._service.upload(end_call) as upload:
+                        pending = await start(_unpack(kind, await _read(context), upload), call)
                     return await pending.response()
             except RequestError as error:
-                await abort(context, error)
+                await (aborting[0] if aborting else abort(context, error))
 
         return grpc.stream_unary_rpc_method_handler(handle)
 
     def stream(self, api: str, kind: type[M], start: Start[M]) -> Handler:
-        """One response for each request, in order. An error ends the call in its turn."""
+        """One response for each request, in order. An error ends the call in its turn.
+
+        Only a stream that is shed ends at once, without the answers that are still to come.
+        """
 
         async def handle(requests: object, context: Context) -> None:
             self._mark_call()
@@ -94,12 +110,18 @@ class Handlers:
             room = asyncio.Semaphore(self._stream_depth)
 
             headers = await _headers(context)
+            if not request_id(headers):
+                # Otherwise the first write would send them, and if that were cut short, the abort
+                # would send them again and fail.
+                await context.send_initial_metadata(())
 
             async def admit_next() -> bool:
                 """False at the end."""
-                with self._service.upload():
-                    if not isinstance(data := await context.read(), bytes):
-                        return False
+                with self._service.upload(lambda: shed.reschedule(0)) as upload:
+                    data = await _read(context)
+                    upload.arrived(0)
+                if not isinstance(data, bytes):
+                    return False
                 with contextlib.ExitStack() as unless_admitted:
                     call = unless_admitted.enter_context(Call(api, headers))
                     call.stream = admitted
@@ -112,18 +134,26 @@ class Handlers:
                 return True
 
             async def read_ahead() -> None:
-                while await room.acquire() and await admit_next():
-                    pass
+                try:
+                    while await room.acquire() and await admit_next():
+                        pass
+                except QueueFullError:
+                    if shed.when() is None:
+                        shed.reschedule(0)
 
             self._readers.add(reader := asyncio.create_task(read_ahead()))
             reader.add_done_callback(lambda _: admitted.put_nowait(None))
             try:
-                while entry := await admitted.get():
-                    with entry[0]:
-                        response = await entry[1].response()
-                    del entry  # An idle stream must not keep an unloaded model alive.
-                    await context.write(response)
-                    room.release()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None) as shed:
+                        while entry := await admitted.get():
+                            with entry[0]:
+                                response = await entry[1].response()
+                            del entry  # An idle stream must not keep an unloaded model alive.
+                            await context.write(response)
+                            room.release()
+                if shed.when() is not None:
+                    raise no_room()
                 if reader.cancelled():
                     raise NotReadyError("The server is shutting down. Send the rest again.")
                 await reader
@@ -131,6 +161,8 @@ class Handlers:
                 await abort(context, error)
             finally:
                 self._readers.discard(reader)
+                if shed.when() is not None:
+                    await asyncio.wait([reader], timeout=_READ_ENDS_SECONDS)
                 reader.cancel()
                 while not admitted.empty():
                     if entry := admitted.get_nowait():
@@ -164,7 +196,15 @@ async def _headers(context: Context) -> dict[str, Any]:
     return headers
 
 
+async def _read(context: Context) -> object:
+    try:
+        return await context.read()
+    except grpc.aio.AbortError:  # It has been shed.
+        return None
+
+
 def _unpack(kind: type[M], data: object, upload: Upload) -> M:
+    upload.on_shed = None  # The read is over.
     upload.arrived(len(data) if isinstance(data, bytes) else 0)
     return _parse(kind, data)
 
