@@ -90,7 +90,7 @@ def call_error(target: str, code: grpc.StatusCode, details: str) -> errors.Convs
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out(target)
     # A server that stops cancels the calls that it has not begun, and a proxy resets those of
-    # one that died. grpc.aio reports a write to a call that has just ended as an error from its core.
+    # one that died. grpc.aio reports a write to a call that just ended as its own error.
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or (
         code == grpc.StatusCode.INTERNAL and re.search("RST_STREAM|error from Core", details)
     ):
