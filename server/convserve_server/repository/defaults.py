@@ -31,9 +31,8 @@ def choose_defaults(
 
 def log_changes(old: Repository, new: Repository) -> None:
     for name, model in new.defaults.items():
-        if (before := old.defaults.get(name)) in (None, model):
+        if (before := old.defaults.get(name, model)) is model:
             continue
-        assert before
         fields = {"event": "default", "model": name, "version": model.version}
         log.info("Version %d is now the default of %s.", model.version, name, extra=fields)
         if change := change_of_classes(before.labels, model.labels):

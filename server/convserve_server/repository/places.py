@@ -40,7 +40,7 @@ class Scan:
 
     def add(self, found: VersionFolder) -> None:
         other = self.versions.setdefault((found.name, found.version), found)
-        if other.folder.resolve() != found.folder.resolve():
+        if other != found and other.folder.resolve() != found.folder.resolve():
             self.problems.append(
                 f"{other.folder} and {found.folder} are both version {found.version} of "
                 f"{found.name}. Export one with another --name, or lay them out as NAME/VERSION/."

@@ -83,7 +83,8 @@ class Memory:
         self.queue_bytes = round(_QUEUE_SHARE * self.bound)
         PROCESS_BUDGET.total = round(_DECODING_SHARE * self.bound)
         self.loop = asyncio.get_running_loop()
-        self._tidying = self.loop.run_in_executor(None, return_free_memory)
+        self._tidying: asyncio.Future[None] = self.loop.create_future()
+        self._tidying.set_result(None)
         self.uploads: set[Upload] = set()
         self._process, self._timer = psutil.Process(), False
         self.rebase()

@@ -91,7 +91,8 @@ class Service:
         metrics.MODEL_INFO.clear()
         metrics.DEFAULT_VERSION.clear()
         for model in repository.models:
-            self._lanes.setdefault(model, self._new_lanes(model))
+            if model not in self._lanes:
+                self._lanes[model] = self._new_lanes(model)
             metrics.MODEL_INFO.labels(*model.counts.version, model.precision, model.device).set(1)
         for name, model in repository.defaults.items():
             metrics.DEFAULT_VERSION.labels(name).set(model.version)

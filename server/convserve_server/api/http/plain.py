@@ -15,8 +15,8 @@ _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def plain_routes(service: Service) -> list[web.RouteDef]:
-    def model_of(request: web.Request, call: Call) -> Model:
-        return service.find(call, request.match_info["name"], _number(request, "version"))
+    def model_of(request: web.Request) -> Model:
+        return service.repository.find(request.match_info["name"], _number(request, "version"))
 
     async def classify(request: web.Request) -> web.Response:
         with Call("http", request.headers) as call:
@@ -25,7 +25,8 @@ def plain_routes(service: Service) -> list[web.RouteDef]:
                     f"There is no option {unknown[0][:40]!r}. There are {', '.join(_OPTIONS)}."
                 )
             top_k, embedding = _number(request, "top_k"), _switch(request, "embedding")
-            batch, model = _switch(request, "batch"), model_of(request, call)
+            batch = _switch(request, "batch")
+            model = service.find(call, request.match_info["name"], _number(request, "version"))
             with service.upload() as upload:
                 images = await read_images(request, upload)
                 reply = await service.submit(call, model, images, top_k, embedding=embedding)
@@ -37,15 +38,13 @@ def plain_routes(service: Service) -> list[web.RouteDef]:
 
     async def preview(request: web.Request) -> web.Response:
         with Call("http-preview", request.headers):
-            recipe = service.repository.find(
-                request.match_info["name"], _number(request, "version")
-            ).preprocessing
+            recipe = model_of(request).preprocessing
             with service.upload() as upload:
                 reply = service.previews.submit((await read_images(request, upload))[0], recipe)
             return web.Response(body=await reply, content_type="image/png")
 
     async def labels(request: web.Request) -> web.Response:
-        model = model_of(request, Call(""))
+        model = model_of(request)
         return json_response(
             {"model": model.name, "version": model.version, "labels": model.labels}
         )
