@@ -18,7 +18,7 @@ x-server: &server
   depends_on:
     export: { condition: service_completed_successfully }
   restart: unless-stopped
-  stop_grace_period: 40s # Longer than the drain.
+  stop_grace_period: 40s # Longer than the server's drain delay plus its drain timeout.
 
 services:
   export:
@@ -57,7 +57,7 @@ services:
       - --model=${MODEL:-resnet50}
       - --concurrency=1,4,16
       - --html=/reports/report.html
-    # The host's folder may belong to any user.
+    # Root can write the report whoever owns the folder on the host.
     user: "0"
     cap_add: [DAC_OVERRIDE]
     volumes: ["./reports:/reports"]
@@ -68,7 +68,8 @@ services:
   replica:
     <<: *server
     profiles: [replicas]
-    command: [serve, /models, --drain-delay=3] # Longer than the proxy takes to notice.
+    # The delay gives the proxy time to notice that a replica is stopping.
+    command: [serve, /models, --drain-delay=3]
     deploy: { replicas: 3 }
 
   proxy:
@@ -93,7 +94,7 @@ services:
     profiles: [monitoring]
     image: grafana/grafana:11.6.1
     environment:
-      GF_AUTH_ANONYMOUS_ENABLED: "true" # As a viewer.
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # Anonymous users can view but not edit.
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/convserve.json

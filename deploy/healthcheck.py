@@ -1,4 +1,4 @@
-"""The images' health check. Slim images have no curl."""
+"""The container images' health check. It is in Python because slim images have no curl."""
 
 import http.client
 import os
@@ -8,7 +8,8 @@ import sys
 address = "127.0.0.1", int(os.environ["CONVSERVE_HTTP_PORT"])
 if os.environ.get("CONVSERVE_TLS_CERT"):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # It is not for loopback.
+    # The server's certificate is not issued for 127.0.0.1.
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     server = http.client.HTTPSConnection(*address, context=context)
 else:
     server = http.client.HTTPConnection(*address)

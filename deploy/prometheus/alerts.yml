@@ -38,7 +38,8 @@ groups:
         annotations:
           summary: A version in the repository can't be loaded. The server's log has the cause.
 
-      # Pictures like the gate's give about 3%. It takes 100 samples, so 10,000 draft answers.
+      # A few percent of disagreement is normal. The server samples 1% of the draft's answers, so
+      # the minimum of 100 samples takes about 10,000 of them.
       - alert: ConvserveDraftDrifting
         expr: >-
           sum by (model) (increase(convserve_draft_audits_total{outcome="different"}[6h]))

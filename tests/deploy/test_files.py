@@ -1,4 +1,4 @@
-"""The deployment files, judged by the tools that will read them."""
+"""Checks the deployment files with the programs that will read them."""
 
 import base64
 import contextlib
@@ -28,7 +28,7 @@ def output(*command, **options):
 
 
 def options_of(arguments):
-    """As the real command parses them."""
+    """Parses a command line with the real command's parser."""
     name, *rest = arguments
     return main.commands[name].make_context(name, rest).params
 
@@ -125,18 +125,16 @@ def test_grpcurl_lists_and_calls_through_reflection(server):
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    """A real API server with no nodes, whose namespace holds pods to the restricted profile."""
+    """Does dry runs on a real API server, which checks pods against the restricted profile."""
     folder, authority = tmp_path_factory.mktemp("cluster"), trustme.CA()
     authority.cert_pem.write_to_path(ca := folder / "ca.pem")
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(cert := folder / "cert.pem")
     issued.private_key_pem.write_to_path(key := folder / "key.pem")
     (folder / "tokens").write_text("token,admin,1,system:masters\n")
-    etcd, peers, port = (
-        f"http://127.0.0.1:{free_port()}",
-        f"http://127.0.0.1:{free_port()}",
-        free_port(),
-    )
+    etcd = f"http://127.0.0.1:{free_port()}"
+    peers = f"http://127.0.0.1:{free_port()}"
+    port = free_port()
     client = [
         *("kubectl", f"--server=https://127.0.0.1:{port}", "--token=token"),
         *(f"--certificate-authority={ca}", f"--cache-dir={folder}", "--kubeconfig=/dev/null"),
@@ -155,13 +153,8 @@ def kubectl(tmp_path_factory):
             *("--service-account-issuer=test", "--service-cluster-ip-range=10.0.0.0/24"),
         ),
     ):
-        label = [
-            *client,
-            "label",
-            "namespace",
-            "default",
-            "pod-security.kubernetes.io/warn=restricted",
-        ]
+        restricted = "pod-security.kubernetes.io/warn=restricted"
+        label = [*client, "label", "namespace", "default", restricted]
         eventually(lambda: subprocess.run(label, capture_output=True).returncode == 0)
         strictly = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
         yield lambda *arguments, **options: output(*client, *arguments, *strictly, **options)

@@ -17,7 +17,7 @@ HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 
 @contextlib.contextmanager
 def nameserver(hosts):
-    """Answers every A question with the list as it is at that moment."""
+    """A DNS server that answers every A query with the current contents of `hosts`."""
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
@@ -38,7 +38,8 @@ def nameserver(hosts):
 
 class Cluster:
     def __init__(self, stack, bundle):
-        self.stack, self.bundle, self.listed = stack, bundle, HOSTS.copy()
+        self.stack, self.bundle = stack, bundle
+        self.listed = HOSTS.copy()  # The addresses that DNS returns.
         self.port, self.http_port = free_port(), free_port()
         self.dns = stack.enter_context(nameserver(self.listed))
 
@@ -46,7 +47,8 @@ class Cluster:
         options = "--host", host, "--port", self.port, "--http-port", self.http_port
         return self.stack.enter_context(serving(self.bundle, *options, **changes))
 
-    def client(self, way):
+    def caller(self, way):
+        """Returns a function that makes one call, balanced in that way, and checks the answer."""
         if way == "proxy":
             env = {"NAMESERVER": self.dns, "BIND": "127.0.0.1"}
             env |= {"GRPC_PORT": str(self.port), "HTTP_PORT": str(self.http_port)}
@@ -79,7 +81,7 @@ def served(replica):
 @pytest.mark.parametrize("way", [pytest.param("proxy", marks=needs("haproxy")), "name", "list"])
 def test_calls_are_shared_and_none_fails_when_replicas_die_or_restart(cluster, way):
     replicas = [cluster.start(host) for host in HOSTS]
-    call = cluster.client(way)
+    call = cluster.caller(way)
     with under_load(call):
         eventually(lambda: all(map(served, replicas)))
     before = [served(replica) for replica in replicas]
@@ -100,7 +102,7 @@ def test_calls_are_shared_and_none_fails_when_replicas_die_or_restart(cluster, w
 def test_a_new_replica_is_found_when_a_connection_has_aged(cluster):
     del cluster.listed[1:]
     cluster.start(HOSTS[0], max_connection_seconds=0.5)
-    with under_load(cluster.client("name")):
+    with under_load(cluster.caller("name")):
         new = cluster.start(HOSTS[1])
         cluster.listed.append(HOSTS[1])
         eventually(lambda: served(new))

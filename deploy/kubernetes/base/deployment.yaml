@@ -12,9 +12,9 @@ spec:
       labels: { app.kubernetes.io/name: convserve }
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8080" }
     spec:
-      enableServiceLinks: false # Or the Service would set CONVSERVE_PORT to tcp://...
+      enableServiceLinks: false # Service links would set CONVSERVE_PORT to a tcp:// URL.
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 40 # The drain's delay and timeout, and 5 s more.
+      terminationGracePeriodSeconds: 40 # The drain delay, the drain timeout and 5 s to spare.
       securityContext:
         runAsNonRoot: true
         seccompProfile: { type: RuntimeDefault }

@@ -1,4 +1,4 @@
-# The repository that every pod watches, and a job that puts a first model in it.
+# The repository that every pod watches, and a Job that exports the first model into it.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

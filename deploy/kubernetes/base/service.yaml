@@ -1,4 +1,5 @@
-# Headless, so that a client sees every pod. A cluster IP would pin its one connection to one.
+# The Service is headless so that clients see every pod. With a cluster IP, all of a gRPC client's
+# calls would share one connection, and so go to one pod.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]
-images: # Give each the name that you pushed it under, as newName.
+images: # Set each newName to the name that you pushed the image under.
   - { name: convserve, newName: convserve-cpu, newTag: 0.2.0 }
   - { name: convserve-export, newTag: 0.2.0 }
 patches:
@@ -15,6 +15,6 @@ patches:
           spec:
             containers:
               - name: server
-                resources: # The server sizes itself to the CPU limit.
+                resources: # The server takes its number of cores from the CPU limit.
                   requests: { cpu: "2", memory: 1Gi }
                   limits: { cpu: "2", memory: 4Gi }

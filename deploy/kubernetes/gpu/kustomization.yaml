@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]
-images: # Give each the name that you pushed it under, as newName.
+images: # Set each newName to the name that you pushed the image under.
   - { name: convserve, newName: convserve-cuda, newTag: 0.2.0 }
   - { name: convserve-export, newTag: 0.2.0 }
 patches:
@@ -24,7 +24,8 @@ patches:
                   - { name: scratch, mountPath: /tmp } # For CUDA's caches.
             volumes:
               - { name: scratch, emptyDir: {} }
-  # The CPU says little of a busy GPU. This metric needs an adapter, such as prometheus-adapter.
+  # CPU utilization does not show how busy the GPU is, so also scale on the queue length. That needs
+  # a custom metrics adapter, such as prometheus-adapter.
   - target: { kind: HorizontalPodAutoscaler }
     patch: |-
       - op: add

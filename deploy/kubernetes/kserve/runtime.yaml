@@ -1,5 +1,6 @@
-# For an InferenceService with `modelFormat: {name: convserve}`, whose storageUri is a bundle. Give
-# the InferenceService the bundle's name, as KServe's URLs take the model's name from it.
+# This runtime serves an InferenceService that has `modelFormat: {name: convserve}` and a bundle as
+# its storageUri. Name the InferenceService after the bundle's model, because KServe uses that name
+# as the model name in its URLs.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -11,8 +12,8 @@ spec:
   protocolVersions: [v2, grpc-v2]
   containers:
     - name: kserve-container
-      image: convserve-cpu:0.2.0 # The name that you pushed it under.
-      # The port is given, since a Service named convserve would set CONVSERVE_PORT.
+      image: convserve-cpu:0.2.0 # Use the name that you pushed the image under.
+      # --port overrides CONVSERVE_PORT, which Kubernetes sets if a Service is named convserve.
       args: [serve, /mnt/models, --port=9000, --http-port=8080, --drain-timeout=25, --log-format=json]
       readinessProbe:
         httpGet: { path: /readyz, port: 8080 }
