@@ -1,4 +1,4 @@
-"""Checking what a user asks for, before anything is imported that is slow or may be missing."""
+"""Validates the user's choices before importing anything that is slow or may be missing."""
 
 import importlib.util
 import re
@@ -30,19 +30,26 @@ EXTRAS = {
 
 
 def require(*extras: str) -> None:
-    """Says which extra is needed, before an import fails."""
-    missing = [m for extra in extras for m in EXTRAS[extra] if not importlib.util.find_spec(m)]
-    if missing:
-        wanted = ",".join(extras)
-        raise ModelError(
-            f"This needs {missing[0]}, which is not installed. Install convserve with the extras "
-            f"[{wanted}]; in its source folder: pip install '.[{wanted}]'"
-        )
+    """Raises ModelError, naming the extras to install, if one of their modules is missing."""
+    for extra in extras:
+        for module in EXTRAS[extra]:
+            if not importlib.util.find_spec(module):
+                raise missing_module_error(module, *extras)
+
+
+def missing_module_error(module: str, *extras: str) -> ModelError:
+    wanted = ",".join(extras)
+    return ModelError(
+        f"This needs {module}, which is not installed. Install convserve with the extras "
+        f"[{wanted}]. In its source folder, run: pip install '.[{wanted}]'"
+    )
 
 
 def check_precision(precision: str) -> str:
     if precision not in PRECISIONS:
-        raise ValueError(f"The precision is one of {', '.join(PRECISIONS)}, not {precision!r}.")
+        raise ValueError(
+            f"The precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
+        )
     return precision
 
 
@@ -53,12 +60,12 @@ def check_device(device: str) -> str:
 
 
 class ModelSpec(NamedTuple):
-    """The MODEL of `convserve export`."""
+    """The parsed MODEL argument of `convserve export`."""
 
-    kind: Literal["zoo", "timm", "torchvision", "transformers", "factory", "onnx", "program"]
-    target: str  # What its source needs to find it.
-    name: str  # The bundle's, unless the user gives one.
-    extra: str  # What has to be installed to read it.
+    kind: Literal["zoo", "timm", "torchvision", "hub", "folder", "factory", "onnx", "program"]
+    target: str  # The name or path that identifies the model within its source.
+    name: str  # The default name for the bundle.
+    extra: str  # The extra that must be installed to load the model.
 
 
 def parse_model(text: str) -> ModelSpec:
@@ -68,9 +75,9 @@ def parse_model(text: str) -> ModelSpec:
     if text.lower().endswith(".pt2"):
         return ModelSpec("program", text, Path(text).stem, "export")
     if text.startswith("hf:"):
-        return ModelSpec("transformers", text.removeprefix("hf:"), name, "transformers")
+        return ModelSpec("hub", text.removeprefix("hf:"), name, "transformers")
     if Path(text, "config.json").is_file():
-        return ModelSpec("transformers", text, Path(text).resolve().name, "transformers")
+        return ModelSpec("folder", text, Path(text).resolve().name, "transformers")
     if text.startswith("torchvision:"):
         return ModelSpec("torchvision", name, name, "torchvision")
     if text.startswith("timm:"):

@@ -1,4 +1,6 @@
-"""Failures that a user can mend. Each message names the cause and, where there is one, the cure."""
+"""Errors that a user can fix. Each message names the cause and, if there is one, the remedy."""
+
+from collections.abc import Sequence
 
 
 class ModelError(Exception):
@@ -10,15 +12,20 @@ class ImageError(Exception):
 
 
 class PutOffError(Exception):
-    """A large picture was not decoded, as its caller asked."""
+    """A large image was not decoded, because the caller asked to postpone large images."""
 
 
 class DecoderError(Exception):
-    """Decoding one image failed through no known fault of the image. The log has the cause."""
+    """The decoder failed on an image that may well be valid. The cause is in the log."""
 
 
 def summary(error: BaseException) -> str:
-    """The first line of the error that began the chain."""
+    """Returns the first line of the root cause's message, without a final period."""
     while error.__cause__:
         error = error.__cause__
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Lists the first three names for a message, and counts the rest."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

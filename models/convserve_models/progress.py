@@ -1,4 +1,4 @@
-"""How long jobs tell their caller what they are doing."""
+"""Progress reporting for long-running jobs."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,13 +8,13 @@ T = TypeVar("T")
 
 
 class Progress:
-    """Says nothing. The command line's subclass prints."""
+    """Discards all reports. Subclasses print or log them."""
 
     def say(self, message: str) -> None:
         """Reports a step or a finding."""
 
     def track(self, items: Sequence[T], description: str) -> Iterable[T]:
-        """Yields the items, following how many have been taken."""
+        """Yields the items, and reports how many have been consumed."""
         return items
 
 

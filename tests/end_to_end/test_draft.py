@@ -22,8 +22,8 @@ SURE, UNSURE = shade(40), encode(Image.new("RGB", (24, 20), (160, 0, 0)))
 
 
 @pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+def photos(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
     for n, red in enumerate(random.uniform(8, 240, 400)):
         pixels = (red + random.uniform(0, 8, (16, 16, 3))).astype(np.uint8)
         (folder / f"{n:03}.png").write_bytes(encode(pixels))
@@ -32,19 +32,19 @@ def pictures(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """It sees pictures smaller and a little redder, so it is wrong just below each boundary."""
+    """It sees photos smaller and a little redder, so it is wrong just below each boundary."""
     return export_shades(tmp_path_factory.mktemp("small") / "small", gain=1.005, size=8)
 
 
-def export(out, pictures, draft, **options):
+def export(out, photos, draft, **options):
     options = {"min_speedup": 0, "progress": (progress := Recorded())} | options
-    export_shades(out, calibrate=pictures, draft=str(draft), **options)
+    export_shades(out, calibrate=photos, draft=str(draft), **options)
     return read_manifest(out), progress.text
 
 
 @pytest.fixture(scope="module")
-def bundle(pictures, small, tmp_path_factory):
-    manifest, _ = export(out := tmp_path_factory.mktemp("both") / "both", pictures, small)
+def bundle(photos, small, tmp_path_factory):
+    manifest, _ = export(out := tmp_path_factory.mktemp("both") / "both", photos, small)
     assert "int8" not in manifest.variants  # So the real network's answers are exact.
     return out
 
@@ -55,8 +55,8 @@ def drafting(bundle):
         yield running
 
 
-def test_each_answer_is_one_networks_own_whatever_the_batch(bundle, small, pictures):
-    files = [*sorted(pictures.iterdir())[:200], b"bad", CAT]
+def test_each_answer_is_one_networks_own_whatever_the_batch(bundle, small, photos):
+    files = [*sorted(photos.iterdir())[:200], b"bad", CAT]
     with (
         convserve.load(bundle, precision="fastest") as both,
         convserve.load(bundle) as real,
@@ -77,7 +77,7 @@ def test_each_answer_is_one_networks_own_whatever_the_batch(bundle, small, pictu
         assert 0.3 < np.mean([result.draft for result in results]) < 0.9
 
 
-def test_the_gate_sees_none_of_the_pictures_that_chose_the_threshold(bundle):
+def test_the_gate_sees_none_of_the_images_that_chose_the_threshold(bundle):
     draft = read_manifest(bundle).draft
     assert draft.gate.images == 200
     assert draft.gate.same_top1 >= 190
@@ -96,7 +96,8 @@ def test_every_interface_says_who_answered(drafting, tmp_path):
         response = client.infer("shades", [images]).get_response()
     assert response.parameters["draft"].string_param == "false,true"
 
-    (tmp_path / "a.png").write_bytes(SURE), (tmp_path / "b.png").write_bytes(UNSURE)
+    (tmp_path / "a.png").write_bytes(SURE)
+    (tmp_path / "b.png").write_bytes(UNSURE)
     command("classify", tmp_path, "--target", drafting.target, "--csv", table := tmp_path / "t.csv")
     assert [row["draft"] for row in csv.DictReader(table.read_text().splitlines())] == ["1", "0"]
 
@@ -111,7 +112,7 @@ def test_a_tensor_gets_the_real_network(drafting):
 
 
 def test_the_audit_notices_a_draft_that_is_sure_and_wrong(bundle, tmp_path):
-    """Without a threshold, the draft answers pictures on which the gate would not have let it."""
+    """Without a threshold, the draft answers photos on which the gate would not have let it."""
     manifest = shutil.copytree(bundle, tmp_path / "b") / "manifest.json"
     threshold = read_manifest(bundle).draft.threshold
     manifest.write_text(manifest.read_text().replace(f'old": {threshold}', 'old": 0.05'))
@@ -134,27 +135,27 @@ def test_fastest_without_a_draft_says_so(shades_bundle):
     assert "no draft network" in process.stderr
 
 
-def test_a_draft_that_fails_or_does_not_pay_is_left_out_with_the_reason(pictures, small, tmp_path):
+def test_a_draft_that_fails_or_does_not_pay_is_left_out_with_the_reason(photos, small, tmp_path):
     poor = export_shades(tmp_path / "poor", gain=0.5)
     for n, (draft, options, reason) in enumerate(
         [
-            (poor, {"min_agreement": 1}, "too often sure of another answer"),
+            (poor, {"min_agreement": 1}, "too often confident of an answer that differs"),
             (small, {"min_speedup": 1000}, "has to reach 1000x"),
         ]
     ):
-        manifest, said = export(tmp_path / str(n), pictures, draft, **options)
+        manifest, said = export(tmp_path / str(n), photos, draft, **options)
         assert manifest.draft is None
         assert reason in said
         assert not [*(tmp_path / str(n)).glob("*draft*")]
 
 
-def test_other_classes_are_refused(pictures, small, tmp_path):
+def test_other_classes_are_refused(photos, small, tmp_path):
     fewer = export_shades(tmp_path / "fewer", order=range(10))
     reordered = export_shades(tmp_path / "reordered", order=range(SHADES)[::-1])
     for draft, images, message in (
-        (fewer, pictures, "10 classes, and the model has 64"),
-        (reordered, pictures, "class 0 is 'shade 63'"),
-        ("resnet51", pictures, "not a bundle or a zoo model"),
+        (fewer, photos, "10 classes, and the model has 64"),
+        (reordered, photos, "class 0 is 'shade 63'"),
+        ("resnet51", photos, "not a bundle or a zoo model"),
         (small, None, "needs --calibrate"),
     ):
         with pytest.raises(ModelError, match=message):

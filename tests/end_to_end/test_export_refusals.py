@@ -13,8 +13,8 @@ from convserve_models.export.classifier import Classifier
 from shades import SHADE_RECIPE
 from support import Recorded, encode
 
-COLOURS = """<ir_version: 10, opset_import: ["" : 20]>
-colours (float[n,3,8,8] x) => (float[n,3] y) <float[3,3,1,1] w = {5,0,0, 0,5,0, 0,0,5}> {
+COLORS = """<ir_version: 10, opset_import: ["" : 20]>
+colors (float[n,3,8,8] x) => (float[n,3] y) <float[3,3,1,1] w = {5,0,0, 0,5,0, 0,0,5}> {
     map = Conv(x, w) mean = GlobalAveragePool(map) y = Flatten(mean)
 }"""
 NAMES = ["red", "green", "blue"]
@@ -25,9 +25,9 @@ def export(tmp_path, monkeypatch):
     import onnx
 
     monkeypatch.chdir(tmp_path)
-    model, random = onnx.parser.parse_model(COLOURS), np.random.default_rng(0)
+    model, random = onnx.parser.parse_model(COLORS), np.random.default_rng(0)
     onnx.helper.set_model_props(model, {"names": str(dict(enumerate(NAMES)))})
-    onnx.save(model, "colours.onnx")
+    onnx.save(model, "colors.onnx")
     for n in range(180):
         pixels = random.integers(0, 60, (8, 8, 3), np.uint8)
         pixels[..., n % 3 if n % 10 else (n + 1) % 3] += 180  # One in ten has the wrong label.
@@ -35,7 +35,7 @@ def export(tmp_path, monkeypatch):
         (folder / f"{n}.png").write_bytes(encode(pixels))
 
     def run(options):
-        line = f"export colours.onnx --preprocess unit --min-speedup 0 --out out/1 {options}"
+        line = f"export colors.onnx --preprocess unit --min-speedup 0 --out out/1 {options}"
         result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
         assert (tmp_path / "out").exists() == (result.exit_code == 0)
         assert not [*tmp_path.glob(".partial*")]
@@ -47,11 +47,11 @@ def export(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "code", "message"),
     [
-        ("--calibrate photos --min-top1 0.8", 0, "of 116 labelled images right"),
+        ("--calibrate photos --min-top1 0.8", 0, "of 116 labeled images correctly"),
         ("--calibrate photos --min-top1 0.99", 1, "under the --min-top1 of 99.0%"),
-        ("--calibrate photos --bgr", 1, "always naming the commonest class"),
+        ("--calibrate photos --bgr", 1, "always predicting the most common class"),
         ("--calibrate photos --bgr --min-top1 0", 0, "--bgr --mean 0,0,0"),
-        ("--min-top1 0.5", 1, "needs labelled images"),
+        ("--min-top1 0.5", 1, "needs labeled images"),
     ],
 )
 def test_labels_stop_a_network_that_is_wrong(export, options, code, message):
@@ -80,7 +80,7 @@ FOLDERS = ["grade1", "grade2", "grade10", "Reject"]
 
 @pytest.mark.parametrize("from_timm", [False, True])
 @pytest.mark.parametrize("learned", ["timm", "torchvision", "neither"])
-def test_the_pictures_settle_the_order_of_class_folders(tmp_path, learned, from_timm):
+def test_the_images_settle_the_order_of_class_folders(tmp_path, learned, from_timm):
     from timm.utils import natural_key
 
     order = sorted(FOLDERS, key=natural_key if learned == "timm" else None)

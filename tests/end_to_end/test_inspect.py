@@ -79,7 +79,7 @@ def test_its_graph_alone_needs_no_torch_and_says_what_was_folded(bundle):
 
 def test_a_missing_package_is_named():
     assert_refused(inspect_without(["torch"], "lenet5"), "torch", "[export]")
-    assert_refused(inspect_without(["onnx"], FORMAT_1), "pip install onnx")
+    assert_refused(inspect_without(["onnx"], FORMAT_1), "needs onnx", "[onnx]")
 
 
 @pytest.mark.parametrize("size", [(37, 50), (4000, 3000)])
@@ -120,11 +120,11 @@ def test_the_bars_show_parameters_and_compute_in_different_places(charset, block
     assert lines["classifier.0"].rindex(block * 5) < middle < lines["features.2"].index(block * 5)
     assert max(map(len, lines.values())) <= 80
     assert lines["Total"].split() == ["Total", "138,357,544", "15.47", "G"]
-    assert "classifier.0 alone holds 74.3% of the parameters, for 0.7%" in text
+    assert "classifier.0 alone has 74.3% of the parameters and 0.7%" in text
     assert "\x1b" not in text
 
 
-def test_names_stay_text_and_give_way_only_on_a_terminal(tmp_path):
+def test_names_stay_text_and_are_shortened_only_on_a_terminal(tmp_path):
     model = onnx.load(FORMAT_1 / "model.onnx")
     pool = next(node for node in model.graph.node if "Pool" in node.op_type)
     pool.name = "long/" * 20 + '"[/b]\x1b[2J'
@@ -159,14 +159,14 @@ def test_changed_counts_are_damage(bundle, tmp_path):
     assert f"{LAYERS_FILE} does not match its checksum" in inspect(copy).stderr
 
 
-def exported_answer(layer, picture, values, folder):
-    side = len(picture)
+def exported_answer(layer, image, values, folder):
+    side = len(image)
     recipe = replace(SHADE_RECIPE, height=side, width=side, channels=1, mean=(0.0,), std=(1.0,))
-    head = nn.Linear(values, 32, bias=False)  # A classifier's, which passes the values on.
+    head = nn.Linear(values, 32, bias=False)  # An identity head, to make it a classifier.
     nn.init.eye_(head.weight)
     export_network(nn.Sequential(layer, nn.Flatten(), head), folder, classes=32, recipe=recipe)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
-    return session.run(None, {"input": np.array([[picture]], np.float32)})[0][0, :values].tolist()
+    return session.run(None, {"input": np.array([[image]], np.float32)})[0][0, :values].tolist()
 
 
 def test_a_worked_convolution(tmp_path):
@@ -176,5 +176,5 @@ def test_a_worked_convolution(tmp_path):
 
 
 def test_a_worked_max_pool(tmp_path):
-    picture = [[4, 9, 2, 5], [5, 6, 2, 4], [2, 4, 5, 4], [5, 6, 8, 4]]
-    assert exported_answer(nn.MaxPool2d(2), picture, 4, tmp_path / "out") == [9, 5, 6, 8]
+    image = [[4, 9, 2, 5], [5, 6, 2, 4], [2, 4, 5, 4], [5, 6, 8, 4]]
+    assert exported_answer(nn.MaxPool2d(2), image, 4, tmp_path / "out") == [9, 5, 6, 8]

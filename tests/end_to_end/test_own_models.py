@@ -14,15 +14,15 @@ from convserve_models.bundle.presets import PRESETS
 from convserve_proto.files.images import find_images
 from support import CAT, convserve, serving, top1
 
-COLOURS = {"ember": (170, 90, 90), "moss": (90, 170, 90), "Sky": (90, 90, 170)}
+COLORS = {"ember": (170, 90, 90), "moss": (90, 170, 90), "Sky": (90, 90, 170)}
 
 
 def test_a_fine_tuned_resnet_answers_with_its_own_labels_as_pytorch_does(tmp_path):
-    chance, tree = np.random.default_rng(0), tmp_path / "train"
-    for name, colour in COLOURS.items():
+    rng, tree = np.random.default_rng(0), tmp_path / "train"
+    for name, color in COLORS.items():
         (tree / name).mkdir(parents=True)
         for n in range(40):
-            blotches = chance.normal(colour, 40, (5, 6, 3)).clip(0, 255).astype(np.uint8)
+            blotches = rng.normal(color, 40, (5, 6, 3)).clip(0, 255).astype(np.uint8)
             Image.fromarray(blotches).resize((60, 50)).save(tree / name / f"{n}.png")
     recipe = PRESETS["imagenet"]
     steps = [transforms.Resize(40), transforms.CenterCrop(32), transforms.ToTensor()]
@@ -31,7 +31,7 @@ def test_a_fine_tuned_resnet_answers_with_its_own_labels_as_pytorch_does(tmp_pat
     images, labels = torch.utils.data.default_collate(list(dataset))
 
     torch.manual_seed(0)
-    network = torchvision.models.resnet18(num_classes=len(COLOURS))
+    network = torchvision.models.resnet18(num_classes=len(COLORS))
     optimizer = torch.optim.SGD(network.parameters(), lr=0.002, momentum=0.5)
     for batch in torch.randint(len(images), (25, 16)):
         optimizer.zero_grad()
@@ -47,7 +47,7 @@ def test_a_fine_tuned_resnet_answers_with_its_own_labels_as_pytorch_does(tmp_pat
         *("--labels", tree, "--calibrate", tree, "--min-speedup", "0"),
     )
     assert process.returncode == 0, process.stderr
-    assert "right against FP32's" in process.stderr
+    assert "correct, against" in process.stderr
     for choice, precision, tolerance in (("fp32", "fp32", 0.01), ("fast", "int8", 0.1)):
         with (
             serving(tmp_path / "bundle", "--precision", choice) as server,
@@ -84,7 +84,7 @@ def test_a_timm_model_outside_the_zoo_is_served_with_timms_answers(tmp_path):
 
 
 def test_efficientnets_stored_recipe_keeps_its_top1(data):
-    """Of the zoo's recipes, it alone leaves layers float. FP32 gets 457 of these photos right."""
+    """It is the only stored recipe with float layers. FP32 gets 457 of these photos correct."""
     needs_from_the_hub("efficientnet_b0.ra_in1k")
     with serving("efficientnet_b0", "--precision=fast") as server, Client(server.target) as client:
         results = list(client.classify_many(find_images(data / "photos")))

@@ -14,14 +14,14 @@ from convserve.bench import Bench, ClosedLoop
 from convserve.bench.endpoint import Reply, with_tags
 from convserve_models.errors import ModelError
 from convserve_models.export import export_module
-from convserve_models.export.gate import judge
+from convserve_models.export.gate import run_gate
 from convserve_models.inference.heads import HEADS
 from shades import SHADE_RECIPE
 from support import convserve as command
 from support import encode, serving
 
 TAGS = ["red", "green", "blue"]
-COLOURS = np.random.default_rng(0).integers(0, 256, (200, 3), np.uint8)
+COLORS = np.random.default_rng(0).integers(0, 256, (200, 3), np.uint8)
 
 
 def tagger(tags=3, *last):
@@ -32,7 +32,7 @@ def tagger(tags=3, *last):
 
 
 def by_pytorch(tags=3):
-    images = torch.tensor(COLOURS / 255).float()[..., None, None]
+    images = torch.tensor(COLORS / 255).float()[..., None, None]
     return tagger(tags)(images).sigmoid().detach().numpy()
 
 
@@ -42,25 +42,25 @@ def export(network, out, **options):
 
 
 @pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
+def photos(tmp_path_factory):
     """With labels whose boundary is not quite the network's."""
     folder, lines = tmp_path_factory.mktemp("tagged"), ["path,label"]
-    for n, colour in enumerate(COLOURS):
-        (folder / f"{n:03}.png").write_bytes(encode(colour.reshape(1, 1, 3)))
+    for n, color in enumerate(COLORS):
+        (folder / f"{n:03}.png").write_bytes(encode(color.reshape(1, 1, 3)))
         lines.append(f"{n:03}.png," + "|".join(np.compress(truth()[n], TAGS)))
     (folder / "labels.csv").write_text("\n".join(lines))
     return folder
 
 
 def truth():
-    return COLOURS + np.random.default_rng(1).normal(0, 20, COLOURS.shape) > 128
+    return COLORS + np.random.default_rng(1).normal(0, 20, COLORS.shape) > 128
 
 
 @pytest.fixture(scope="module")
-def bundles(pictures, tmp_path_factory):
+def bundles(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")
     manifests = [
-        export(tagger(), folder / "asked", head="sigmoid", calibrate=pictures),
+        export(tagger(), folder / "asked", head="sigmoid", calibrate=photos),
         export(tagger(3, nn.Sigmoid()), folder / "final"),
         export(tagger(1, nn.Flatten(0)), folder / "single"),
     ]
@@ -70,8 +70,8 @@ def bundles(pictures, tmp_path_factory):
     return folder
 
 
-def test_every_way_gives_pytorchs_sigmoids(bundles, pictures):
-    file = pictures / "007.png"
+def test_every_way_gives_pytorchs_sigmoids(bundles, photos):
+    file = photos / "007.png"
     with serving(*bundles.iterdir()) as server, convserve.Client(server.target) as client:
         assert {model.head for model in client.list_models()} == {"sigmoid"}
         for name, tags in (("asked", 3), ("final", 3), ("single", 1)):
@@ -83,16 +83,16 @@ def test_every_way_gives_pytorchs_sigmoids(bundles, pictures):
             assert {p["label"]: p["probability"] for p in reply["predictions"]} == expected
 
 
-def test_the_csv_lists_every_tag(bundles, pictures, tmp_path):
-    command("classify", pictures, "--local", bundles / "final", "--csv", file := tmp_path / "t.csv")
+def test_the_csv_lists_every_tag(bundles, photos, tmp_path):
+    command("classify", photos, "--local", bundles / "final", "--csv", file := tmp_path / "t.csv")
     rows = list(csv.DictReader(file.read_text().splitlines()))
     assert None not in rows[0]  # No cell lacks a column.
     expected = [set(np.compress(scores >= 0.5, TAGS)) for scores in by_pytorch()]
     assert [set(row["tags"].split("|")) - {""} for row in rows] == expected
 
 
-def test_evaluate_matches_scikit_learn(bundles, pictures, tmp_path):
-    arguments = "evaluate", pictures, "--local", bundles / "asked", "--against", "fast"
+def test_evaluate_matches_scikit_learn(bundles, photos, tmp_path):
+    arguments = "evaluate", photos, "--local", bundles / "asked", "--against", "fast"
     report = json.loads(command(*arguments, "--json", "--html", tmp_path / "r.html").stdout)
     scores = by_pytorch()
     assert report["top1"] == pytest.approx(metrics.accuracy_score(truth(), scores >= 0.5))
@@ -120,11 +120,11 @@ def test_a_single_logit_takes_two_folders(bundles, tmp_path, yes, no):
     assert (report["top1"], report["tags"][0]["recall"]) == (0.75, 0.5)
 
 
-def test_a_head_that_the_network_or_the_labels_contradict_is_refused(pictures, tmp_path):
+def test_a_head_that_the_network_or_the_labels_contradict_is_refused(photos, tmp_path):
     for network, options, message in (
         (tagger(3, nn.Sigmoid()), {"head": "softmax"}, "ends in a sigmoid"),
         (tagger(3, nn.Softmax(1)), {"head": "sigmoid"}, "ends in a softmax"),
-        (tagger(), {"calibrate": pictures}, "--head sigmoid"),
+        (tagger(), {"calibrate": photos}, "--head sigmoid"),
     ):
         with pytest.raises(ModelError, match=message):
             export(network, tmp_path / "out", **options)
@@ -133,7 +133,7 @@ def test_a_head_that_the_network_or_the_labels_contradict_is_refused(pictures, t
 def test_the_gate_sees_a_single_logit_change():
     fp32, head = {"logits": np.linspace(-3, 3, 100, dtype="f").reshape(-1, 1)}, HEADS["sigmoid"]
     shifted = {"logits": fp32["logits"] + 1}
-    assert judge(head, fp32, shifted, None, None)[0].same_top1 == 83  # 17 lie in [-1, 0).
+    assert run_gate(head, fp32, shifted, None, None)[0].same_top1 == 83  # 17 lie in [-1, 0).
     exact, found = (
         torch.distributions.Bernoulli(logits=torch.tensor(o["logits"])) for o in (fp32, shifted)
     )
@@ -142,10 +142,10 @@ def test_the_gate_sees_a_single_logit_change():
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http", "oip-grpc", "oip-http"])
-def test_bench_judges_tags(bundles, pictures, protocol):
+def test_bench_evaluates_tags(bundles, photos, protocol):
     with serving(bundles / "final") as server:
         target = server.http_target if "http" in protocol else server.target
-        bench = Bench(target, "final", protocol=protocol, images=pictures, duration=0.2, warmup=0)
+        bench = Bench(target, "final", protocol=protocol, images=photos, duration=0.2, warmup=0)
         report = bench.run(ClosedLoop(2))
     assert not report.changed_answers
     if protocol.startswith("oip"):  # It has no class names.

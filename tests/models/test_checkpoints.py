@@ -1,4 +1,4 @@
-"""Checkpoints as trainers save them."""
+"""Checkpoints in the forms that training code saves."""
 
 import argparse
 import pickle
@@ -33,7 +33,7 @@ def optimizer_state():
 
 
 class Hyperparameters(dict):
-    """As Lightning's, and like them not to be imported."""
+    """Like Lightning's hyperparameters: a dict subclass that the loader must not import."""
 
 
 @pytest.fixture
@@ -96,12 +96,12 @@ def test_a_moving_average_is_taken_only_when_asked_for(load, content, key):
     ("content", "key", "message"),
     [
         ({"teacher": OTHER, "student": STATE}, "", "--weights-key student or teacher"),
-        ({"model": STATE}, "ema", "no 'ema'. They have model"),
+        ({"model": STATE}, "ema", "no key 'ema'. It has model"),
         (under("backbone.") | {"head.weight": torch.ones(2, 3)}, "", "unexpected: head.weight"),
         ({"model": dict(list(STATE.items())[1:])}, "", "missing: features.0.weight"),
-        (STATE | {"features.0.bias": torch.ones(7)}, "", r"features.0.bias \(\[7\] for \[6\]\)"),
+        (STATE | {"features.0.bias": torch.ones(7)}, "", r"features.0.bias \(7 instead of 6\)"),
         ({"model": {"other.weight": torch.ones(2)}}, "", "unexpected: model.other.weight"),
-        (under("body.") | {"features.0.bias": torch.ones(6)}, "", r"0.bias \(beside body\)"),
+        (under("body.") | {"features.0.bias": torch.ones(6)}, "", r"0.bias \(outside body\)"),
         ({"best": STATE | {"features.9.bias": torch.ones(2)}}, "", "unexpected: features.9.bias"),
         (LeNet5(), "", "whole saved network.*state_dict"),
         ([1, 2], "", "no named tensors"),
@@ -113,7 +113,7 @@ def test_nothing_loads_partly_or_by_a_guess(load, content, key, message):
 
 
 class Options:
-    """As fastai's, whose attribute has the name of a table's method."""
+    """Like fastai's options, which have an attribute with the name of a dict method."""
 
     def __init__(self):
         self.items = [{"lr": 0.01}]
@@ -162,7 +162,7 @@ def test_pickled_code_is_not_run(load, tmp_path, options):
     assert not Path(sprung).exists()
 
 
-def test_saved_programs_are_named_with_a_way_on(tmp_path):
+def test_saved_programs_are_refused_with_advice(tmp_path):
     network, example = LeNet5().eval(), torch.zeros(2, 1, 32, 32)
     torch.jit.trace(network, example).save(tmp_path / "traced.pt")
     torch.export.save(torch.export.export(network, (example,)), tmp_path / "program.pt2")
@@ -171,13 +171,13 @@ def test_saved_programs_are_named_with_a_way_on(tmp_path):
             read_checkpoint(tmp_path / name)
 
 
-def test_a_zoo_architecture_takes_grey_pictures(tmp_path):
+def test_a_zoo_architecture_takes_grayscale_images(tmp_path):
     import torchvision
 
     (theirs := torchvision.models.resnet18(num_classes=3)).conv1 = torch.nn.Conv2d(
         1, 64, 7, 2, 3, bias=False
     )
-    torch.save(theirs.eval().state_dict(), file := tmp_path / "grey.pt")
+    torch.save(theirs.eval().state_dict(), file := tmp_path / "gray.pt")
     ours = load_network(ZOO["resnet18"], read_checkpoint(file), Recorded(), channels=1)
     image = torch.rand(1, 1, 32, 32)
     torch.testing.assert_close(ours(image), theirs(image))

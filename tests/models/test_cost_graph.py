@@ -115,7 +115,7 @@ def test_shapes_and_refusals_are_onnxruntime_s(tmp_path_factory, size, f, s, dil
     body = f"y = Conv<strides={[s, s]}, pads={pads}, dilations={[dilation] * 2}>(x, w)"
     path = save(tmp_path_factory.getbasetemp(), body, "N,3,H,W", weights={"w": (2, 3, f, f)})
     if min(size[0] + pads[0] + pads[2], size[1] + pads[1] + pads[3]) <= (f - 1) * dilation:
-        with pytest.raises(ModelError, match="less than its filter"):
+        with pytest.raises(ModelError, match="smaller than its filter"):
             inspect_model(path, size)
         return
     (real,) = onnxruntime.InferenceSession(path).run(None, {"x": np.ones((1, 3, *size), "f")})
@@ -168,17 +168,17 @@ FIXED_RESHAPE = PLAIN.replace(
 @pytest.mark.parametrize(
     ("options", "size", "message"),
     [
-        ({}, (16, 10), "16x10: product takes 80 values, and would get 160"),
-        ({"body": FIXED_RESHAPE}, (10, 10), "flat takes 80 values, and would get 100"),
-        ({"body": FIXED_RESHAPE}, (16, 10), "dense head would get 2 times the values"),
-        ({"shape": "N,3,H,W"}, None, "leaves the size of its input open.*--size"),
+        ({}, (16, 10), "16x10: product takes 80 values, but would get 160"),
+        ({"body": FIXED_RESHAPE}, (10, 10), "flat takes 80 values, but would get 100"),
+        ({"body": FIXED_RESHAPE}, (16, 10), "dense head would get 2 times as many values"),
+        ({"shape": "N,3,H,W"}, None, "has no fixed input size.*--size"),
         ({"shape": "N,80", "body": "y = MatMul(x, d)"}, (8, 8), "no height and width"),
-        ({"shape": "N,3,9,10"}, None, "not a sound network"),
+        ({"shape": "N,3,9,10"}, None, "not a valid network"),
         ({"shape": "N,3,8,10] z, float[N,3,8,10"}, None, "has 2 inputs"),
         ({"opset": 6}, None, "older than ONNX opset 7"),
         ({"body": "y = my.Magic(x)"}, None, r"\(Magic\): it is not a standard ONNX operator"),
         ({"body": "y = NonZero(x)"}, None, "only known when it runs"),
-        ({"body": "y = Relu(nothing)"}, None, "nothing before it makes its input nothing"),
+        ({"body": "y = Relu(nothing)"}, None, "no earlier node produces its input nothing"),
     ],
 )
 def test_refusals(tmp_path, options, size, message):

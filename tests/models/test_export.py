@@ -1,20 +1,30 @@
+"""Writing and opening bundles."""
+
+import dataclasses
 import json
 import math
 import shutil
 
+import msgspec
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
 
-from convserve_models.bundle import Bundle, sha256_of
+from convserve_models.bundle import Bundle, read_manifest, sha256_of
+from convserve_models.bundle.manifest import DraftChoice, Provenance
 from convserve_models.errors import ModelError
-from convserve_models.export.classifier import SourceOptions
+from convserve_models.export import export_bundle
+from convserve_models.export.classifier import Classifier, SourceOptions
 from convserve_models.export.destination import staged
+from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import Progress
+from convserve_models.zoo import ZOO, ZOO_DRAFT
+from convserve_models.zoo.cache import cache_folder, cached_bundle
 from networks import export_network, shade_network
+from shades import SHADE_RECIPE, SHADES, export_shades
 from support import ROOT, Recorded, encode, logits_of
 
 
@@ -29,7 +39,7 @@ def edit_manifest(folder, change):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
-def test_a_moved_bundle_holds_a_plain_classifier_for_any_tool(bundle):
+def test_a_moved_bundle_contains_a_plain_classifier_for_any_tool(bundle):
     onnx.checker.check_model(bundle / "model.onnx", full_check=True)
     session, images = onnxruntime.InferenceSession(bundle / "model.onnx"), torch.randn(7, 1, 32, 32)
     (logits,) = session.run(["logits"], {"input": images.numpy()})
@@ -54,7 +64,7 @@ def test_a_wrong_export_fails_and_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_training_mode_is_left(tmp_path):
+def test_a_network_in_training_mode_is_exported_in_evaluation_mode(tmp_path):
     network = shade_network().append(torch.nn.BatchNorm1d(64)).append(torch.nn.Dropout()).train()
     export_network(network, tmp_path)
     logits = logits_of(tmp_path)
@@ -94,6 +104,41 @@ def test_an_int8_variant_that_is_too_slow_is_not_written(images, tmp_path):
     assert not list((tmp_path / "out").glob("*int8*"))
 
 
+@pytest.mark.parametrize("option", ["min_agreement", "min_top1"])
+@pytest.mark.parametrize("share", [95, math.nan])
+def test_a_share_must_be_from_0_to_1(images, tmp_path, option, share):
+    with pytest.raises(ModelError, match="must be a share from 0 to 1"):
+        export_network(shade_network(), tmp_path / "out", calibrate=images, **{option: share})
+
+
+def test_a_stored_threshold_is_used_only_with_the_zoos_own_draft(images, tmp_path, monkeypatch):
+    def shades(architecture):
+        source = Provenance(architecture=architecture, weights="", weights_sha256="", licence="")
+        labels = [f"shade {n}" for n in range(SHADES)]
+        return Classifier(TorchNetwork(shade_network()), SHADE_RECIPE, labels, source)
+
+    recipe = export_network(shade_network(), tmp_path / "first", calibrate=images, min_agreement=0)
+    choice = DraftChoice(threshold=1, passed_on=0, gate=recipe.gate)
+    (recipe_file := tmp_path / "int8.json").write_bytes(msgspec.json.encode(recipe))
+    (draft_file := tmp_path / "draft.json").write_bytes(msgspec.json.encode(choice))
+    main = dataclasses.replace(shades("main"), int8_recipe_file=recipe_file, draft_file=draft_file)
+    monkeypatch.setattr(
+        "convserve_models.export.sources.zoo.zoo_classifier", lambda *_: shades("from the zoo")
+    )
+    monkeypatch.chdir(tmp_path)
+    export_shades(tmp_path / ZOO_DRAFT)  # The user's own bundle, which has the draft's name.
+
+    with pytest.raises(ModelError, match="--draft needs --calibrate"):
+        export_bundle(main, tmp_path / "out", Progress(), name="main", draft=ZOO_DRAFT)
+    export_bundle(main, tmp_path / "out", Progress(), name="main")
+    assert read_manifest(tmp_path / "out").draft.source.architecture == "from the zoo"
+
+    export_bundle(
+        main, tmp_path / "slow", progress := Recorded(), name="main", min_speedup=math.inf
+    )
+    assert "No draft: its stored threshold" in progress.text
+
+
 def test_an_int8_variant_that_fails_is_not_written(images, tmp_path):
     """Its classes lie closer together than the steps of a uint8 activation."""
     network = shade_network()
@@ -124,6 +169,33 @@ def test_damage_is_named(bundle, damage, message):
         logits_of(bundle)
 
 
+@pytest.fixture
+def cache_entry(lenet_bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVSERVE_CACHE", str(tmp_path))
+    return shutil.copytree(lenet_bundle, cache_folder(ZOO["lenet5"]))
+
+
+def test_a_cached_bundle_is_checksummed_once_on_its_way_to_being_opened(cache_entry, monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        "convserve_models.bundle.sha256_of", lambda path: read.append(path.name) or sha256_of(path)
+    )
+    Bundle.open(cached_bundle(ZOO["lenet5"], Progress()))
+    assert read.count("model.weights") == 1
+    Bundle.open(cache_entry)
+    assert read.count("model.weights") == 2
+
+
+def test_a_damaged_cache_entry_is_never_opened_and_is_replaced(cache_entry):
+    assert cached_bundle(ZOO["lenet5"], Progress()) == cache_entry
+    weights = cache_entry / "model.weights"
+    weights.write_bytes(bytes(weights.stat().st_size + 1))
+    with pytest.raises(ModelError, match="checksum"):
+        Bundle.open(cache_entry)
+    Bundle.open(cached_bundle(ZOO["lenet5"], progress := Recorded()))
+    assert "is damaged" in progress.text
+
+
 def test_known_answers_catch_what_checksums_cannot(bundle):
     np.save(file := bundle / "known.fp32.npy", np.load(file) + 0.1)
     edit_manifest(bundle, lambda m: m["sha256"].update({file.name: sha256_of(file)}))
@@ -132,10 +204,8 @@ def test_known_answers_catch_what_checksums_cannot(bundle):
 
 
 def test_overwriting_a_bundle_does_not_reach_a_loaded_session(bundle):
-    logits, pixels = (
-        logits_of(bundle),
-        np.load(bundle / "known.pixels.npy"),
-    )
+    logits = logits_of(bundle)
+    pixels = np.load(bundle / "known.pixels.npy")
     before = logits(pixels)
     with (bundle / "model.weights").open("r+b") as file:
         file.write(bytes((bundle / "model.weights").stat().st_size))

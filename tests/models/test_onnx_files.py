@@ -97,10 +97,8 @@ def exported(file, **options):
 @pytest.mark.parametrize("style", STYLES)
 def test_both_graphs_give_the_logits_for_any_batch(tmp_path, style, bgr):
     bundle = exported(saved(tmp_path, *STYLES[style]), bgr=bgr)
-    expected, recipe = (
-        by_pytorch(PIXELS[..., ::-1] if bgr else PIXELS),
-        bundle.manifest.preprocessing,
-    )
+    expected = by_pytorch(PIXELS[..., ::-1] if bgr else PIXELS)
+    recipe = bundle.manifest.preprocessing
     np.testing.assert_allclose(logits_of(bundle.folder)(PIXELS), expected, atol=1e-4)
 
     onnx.checker.check_model(plain := bundle.folder / "model.onnx", full_check=True)
@@ -124,7 +122,10 @@ def test_both_graphs_give_the_logits_for_any_batch(tmp_path, style, bgr):
             f"(float[N,3,8,8] x) => (float[N,5] y, float[N,6] f) {{ {LOGITS} }}",
             "one float32 output",
         ),
-        ("(float[N,6] f) => (float[N,5] y) { y = Gemm(f, dense, bias) }", "needs one input"),
+        (
+            "(float[N,6] f) => (float[N,5] y) { y = Gemm(f, dense, bias) }",
+            r"takes f \(float, N x 6\).*needs one input",
+        ),
         (f"(float[N,3,9,9] x) => (float[N,5] y) {{ {LOGITS} }}", "can't take images of 8x8x3"),
         (
             f"""(float[1,3,8,8] x) => (float[1,5] y) {{ {FEATURES}
@@ -134,11 +135,11 @@ def test_both_graphs_give_the_logits_for_any_batch(tmp_path, style, bgr):
         (
             f"""(float[N,3,8,8] i) => (float[N,5] y) {{ step = Constant<value=float {{0.01}}>()
             q = QuantizeLinear(i, step) x = DequantizeLinear(q, step) {LOGITS} }}""",
-            "quantized already",
+            "already quantized",
         ),
     ],
 )
-def test_files_that_cannot_be_served_rightly(tmp_path, graph, message):
+def test_files_that_cannot_be_served_correctly(tmp_path, graph, message):
     with pytest.raises(ModelError, match=message):
         exported(saved(tmp_path, 11, graph))
     assert not (tmp_path / "bundle").exists()
@@ -147,8 +148,8 @@ def test_files_that_cannot_be_served_rightly(tmp_path, graph, message):
 def test_exported_quantized_and_served_without_torch(tmp_path):
     (blocked := tmp_path / "blocked").mkdir()
     (blocked / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    for n, colour in enumerate(RANDOM.integers(0, 256, (120, 1, 1, 3), np.uint8)):
-        (tmp_path / f"{n}.png").write_bytes(encode(colour))
+    for n, color in enumerate(RANDOM.integers(0, 256, (120, 1, 1, 3), np.uint8)):
+        (tmp_path / f"{n}.png").write_bytes(encode(color))
     process = convserve(
         *("export", saved(tmp_path, *STYLES["keras"]), "--out", bundle := tmp_path / "bundle"),
         *("--squash", "--mean", "0", "--std", "255", "--pixel-max", "255"),

@@ -1,3 +1,5 @@
+"""int8 quantization, and the accuracy gate."""
+
 import tracemalloc
 from collections import Counter
 
@@ -15,7 +17,7 @@ from torchvision.ops import SqueezeExcitation
 from convserve_models.bundle import Bundle
 from convserve_models.bundle.verdict import describe
 from convserve_models.errors import ModelError
-from convserve_models.export.gate import judge
+from convserve_models.export.gate import run_gate
 from convserve_models.export.graph.plain import make_plain
 from convserve_models.export.int8.calibration import calibrate
 from convserve_models.export.int8.plan import Plan
@@ -111,7 +113,7 @@ def test_a_layer_that_is_left_float_runs_in_float(mobile_model, tmp_path, layer)
 
 
 def test_export_finds_the_layers_that_int8_ruins(tmp_path):
-    """Between layers 3 and 4, one loud channel that nothing reads drowns the others."""
+    """Between layers 3 and 4, one unused channel with huge values swamps the others' range."""
     torch.manual_seed(0)
     layers = [nn.Conv2d(8 if n else 3, 8, 1, bias=False) for n in range(7)]
     for layer in layers:
@@ -120,8 +122,8 @@ def test_export_finds_the_layers_that_int8_ruins(tmp_path):
     layers[4].weight.data[:, 0] = 0
     nn.init.normal_((head := nn.Linear(8, 4, bias=False)).weight, std=5)
     network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
-    for n, colour in enumerate(np.random.default_rng(0).integers(0, 256, (164, 1, 1, 3), np.uint8)):
-        (tmp_path / f"{n}.png").write_bytes(encode(colour))
+    for n, color in enumerate(np.random.default_rng(0).integers(0, 256, (164, 1, 1, 3), np.uint8)):
+        (tmp_path / f"{n}.png").write_bytes(encode(color))
 
     recipe = export_network(network, tmp_path / "out", classes=4, calibrate=tmp_path)
     assert recipe.float_layers == [3, 4]
@@ -166,7 +168,7 @@ def test_calibration_memory_is_flat(mobile_model):
 
 
 @pytest.mark.parametrize(
-    ("images", "changed", "labelled", "min_agreement", "passes"),
+    ("images", "changed", "labeled", "min_agreement", "passes"),
     [
         (100, 5, False, None, True),
         (100, 6, False, None, False),
@@ -178,11 +180,11 @@ def test_calibration_memory_is_flat(mobile_model):
         (100, 2, True, 0.99, False),
     ],
 )
-def test_gate(images, changed, labelled, min_agreement, passes):
+def test_gate(images, changed, labeled, min_agreement, passes):
     fp32 = np.zeros(images, int)
     variant = (np.arange(images) < changed).astype(int)
-    result, failure = judge(
-        SOFTMAX, said(fp32), said(variant), fp32 if labelled else None, min_agreement
+    result, failure = run_gate(
+        SOFTMAX, said(fp32), said(variant), fp32 if labeled else None, min_agreement
     )
     assert (failure is None, result.same_top1) == (passes, images - changed)
 
@@ -191,17 +193,17 @@ def test_gate(images, changed, labelled, min_agreement, passes):
 def test_labels_only_make_the_gate_stricter(others, min_agreement):
     fp32, variant = (said([0] * 60 + [pair[side] for pair in others]) for side in (0, 1))
     labels = np.zeros(60 + len(others), int)
-    if judge(SOFTMAX, fp32, variant, None, min_agreement)[1]:
-        assert judge(SOFTMAX, fp32, variant, labels, min_agreement)[1]
+    if run_gate(SOFTMAX, fp32, variant, None, min_agreement)[1]:
+        assert run_gate(SOFTMAX, fp32, variant, labels, min_agreement)[1]
 
 
 def test_a_loss_that_could_be_noise_fails_on_agreement_and_is_told_with_its_interval():
     fp32, variant = [0] * 60 + [1] * 40, [1] * 15 + [0] * 52 + [1] * 33
-    result, failure = judge(SOFTMAX, said(fp32), said(variant), np.zeros(100, int), None)
+    result, failure = run_gate(SOFTMAX, said(fp32), said(variant), np.zeros(100, int), None)
     assert "less than the required 95.0%" in failure
     assert describe(result) == (
         "the same top-1 as FP32 on 78.0% of 100 held-out images (95% interval: 68.9% to 85.0%); "
-        "52 right against FP32's 60 (-8.0 points; 95% interval: -16.9 to +1.2)"
+        "52 correct, against 60 for FP32 (-8.0 points; 95% interval: -16.9 to +1.2)"
     )
 
 
@@ -216,8 +218,8 @@ def test_no_image_is_on_both_sides_of_the_split_and_labels_follow_their_files(tm
     (tmp_path / "labels.txt").write_text("even\n1\n" * 130 + "0\n")
     samples = split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], SOFTMAX, Progress())
     assert (len(samples.calibration), len(samples.held_out)) == (30, 100)
-    greys = {int(s.pixels()[0, 0, 0]): s.label for s in samples.calibration + samples.held_out}
-    assert greys == {n: n % 2 for n in range(130)}
+    grays = {int(s.pixels()[0, 0, 0]): s.label for s in samples.calibration + samples.held_out}
+    assert grays == {n: n % 2 for n in range(130)}
 
 
 @pytest.mark.parametrize(
@@ -233,12 +235,12 @@ def test_unusable_folders(tmp_path, labels, message):
         split_samples(tmp_path, SHADE_RECIPE, ["even", "odd"], SOFTMAX, Progress())
 
 
-@pytest.mark.parametrize(("classes", "labelled"), [(["odd", "even"], True), (["a", "even"], False)])
-def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, labelled):
+@pytest.mark.parametrize(("classes", "labeled"), [(["odd", "even"], True), (["a", "even"], False)])
+def test_subfolders_label_their_images_if_they_are_classes(tmp_path, classes, labeled):
     for n in range(130):
         (folder := tmp_path / ("odd" if n % 2 else "even") / "more").mkdir(0o777, True, True)
         (folder / f"{n}.png").write_bytes(encode(np.full((4, 4), n, np.uint8)))
     samples = split_samples(tmp_path, SHADE_RECIPE, classes, SOFTMAX, progress := Recorded())
     truth = np.array([1 - sample.pixels()[0, 0, 0] % 2 for sample in samples.held_out])
-    assert np.array_equal(samples.labels, truth if labelled else None)
-    assert ("judged by its agreement" in progress.text) != labelled
+    assert np.array_equal(samples.labels, truth if labeled else None)
+    assert ("checked only for agreement" in progress.text) != labeled

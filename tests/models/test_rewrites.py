@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from convserve_models.bundle.presets import PRESETS
 from convserve_models.export.graph.forms import with_pixel_entry
 from convserve_models.export.int8.calibration import calibrate
-from convserve_models.export.int8.equalise import equalised
+from convserve_models.export.int8.equalise import equalized
 from convserve_models.export.int8.plan import Plan
 from convserve_models.export.int8.qdq import quantized
 from convserve_models.export.int8.stem import with_pixel_stem
@@ -128,12 +128,12 @@ def network(blocks, side=14):
 
 
 @given(st.lists(st.sampled_from(sorted(BLOCKS)), max_size=3))
-def test_equalising_keeps_the_answers(blocks):
+def test_equalizing_keeps_the_answers(blocks):
     plan, calibration = calibrated(graph := network(blocks))
     images = graph.images(2)
     expected = run(plan.model, images)
     np.testing.assert_allclose(
-        run(equalised(plan, calibration.gains), images), expected, 1e-3, 1e-3
+        run(equalized(plan, calibration.gains), images), expected, 1e-3, 1e-3
     )
 
 
@@ -146,9 +146,9 @@ def int8_error(graph, plan, calibration, model):
     ).mean()
 
 
-def test_equalising_gives_quiet_channels_more_steps(monkeypatch):
+def test_equalizing_gives_quiet_channels_more_steps(monkeypatch):
     plan, calibration = calibrated(graph := network(["residual", "pooled"]))
-    after = int8_error(graph, plan, calibration, equalised(plan, calibration.gains))
+    after = int8_error(graph, plan, calibration, equalized(plan, calibration.gains))
     monkeypatch.setattr("convserve_models.export.int8.equalise._MAX_GAIN", 1)
     assert after < 0.6 * int8_error(graph, *calibrated(graph), plan.model)
 

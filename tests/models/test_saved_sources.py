@@ -27,7 +27,7 @@ from networks import shade_network
 from support import CAT, Recorded, encode, logits_of
 
 # A margin of 11 pixels in the crop, which torchvision and transformers round differently.
-PICTURE = Image.open(CAT).convert("RGB").resize((239, 200))
+IMAGE = Image.open(CAT).convert("RGB").resize((239, 200))
 NAMES = {0: "cat", 1: "dog", 2: "indoors"}
 
 
@@ -49,9 +49,9 @@ def test_a_saved_tagger_matches_its_pipeline(tmp_path):
     export_bundle(loaded(folder), tmp_path / "out", said := Recorded(), name="pets")
     assert "Head: sigmoid" in said.text
     assert "--crop-rounding down" in said.text
-    expected = transformers.pipeline("image-classification", str(folder), device="cpu")(PICTURE)
+    expected = transformers.pipeline("image-classification", str(folder), device="cpu")(IMAGE)
     with convserve.load(tmp_path / "out") as model:
-        found = {p.label: p.probability for p in model.classify(PICTURE).predictions}
+        found = {p.label: p.probability for p in model.classify(IMAGE).predictions}
     assert found == pytest.approx({each["label"]: each["score"] for each in expected}, abs=1e-3)
     assert read_manifest(tmp_path / "out").format_version == 2
 
@@ -64,15 +64,15 @@ def test_a_saved_tagger_matches_its_pipeline(tmp_path):
         ("ViT", {"size": {"height": 40, "width": 56}, "do_normalize": False}),
         ("Bit", {"size": 36, "crop_size": 32}),
         ("Levit", {"size": 28, "crop_size": 28}),
-        ("MobileViT", {"size": 36, "crop_size": 32}),  # Blue comes first.
+        ("MobileViT", {"size": 36, "crop_size": 32}),  # BGR.
     ],
 )
 def test_each_processor_gives_its_own_pixels(tmp_path, kind, settings):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     classifier = loaded(saved(tmp_path, processor))
     recipe = classifier.preprocessing
-    (ours,) = normalised(prepare(encode(PICTURE), recipe)[np.newaxis], recipe)
-    (theirs,) = processor(PICTURE, return_tensors="pt")["pixel_values"].numpy()
+    (ours,) = normalised(prepare(encode(IMAGE), recipe)[np.newaxis], recipe)
+    (theirs,) = processor(IMAGE, return_tensors="pt")["pixel_values"].numpy()
     levels = np.abs(ours[:: -1 if classifier.bgr else 1] - theirs) * max(recipe.std) * 255
     assert levels.max() < 2.5
 
@@ -86,6 +86,16 @@ def test_other_preprocessing_is_refused_by_name(tmp_path, kind, settings):
     with pytest.raises(ModelError, match=f"can't reproduce its {kind}ImageProcessor.*resample"):
         loaded(folder)
     assert loaded(folder, preset="imagenet").labels == [*NAMES.values()]
+
+
+def test_a_folder_with_a_zoo_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path / "lenet5")
+    for model in ("./lenet5", "hf:lenet5"):
+        assert loaded(model).labels == [*NAMES.values()]
+    from_zoo = load_classifier(parse_model("lenet5"), SourceOptions(), progress := Recorded())
+    assert from_zoo.source.architecture == "lenet5"
+    assert "./lenet5" in progress.text
 
 
 def test_a_backbone_or_a_regression_is_refused(tmp_path):
@@ -152,8 +162,8 @@ def test_torchvisions_published_weights_bring_their_transform(tmp_path, monkeypa
     network = torchvision.models.squeezenet1_1().eval()
     torch.save(network.state_dict(), cache / weights.url.rpartition("/")[2])
     classifier = loaded("torchvision:squeezenet1_1")
-    recipe, expected = classifier.preprocessing, weights.transforms()(PICTURE)
-    (ours,) = normalised(prepare(encode(PICTURE), recipe)[np.newaxis], recipe)
+    recipe, expected = classifier.preprocessing, weights.transforms()(IMAGE)
+    (ours,) = normalised(prepare(encode(IMAGE), recipe)[np.newaxis], recipe)
     np.testing.assert_allclose(ours, expected, atol=0.04)
     np.testing.assert_allclose(
         classifier.scores(expected.numpy()), network(expected[None]).detach()[0], atol=1e-5

@@ -27,7 +27,7 @@ from support import logits_of
 
 
 def parsed(line):
-    """Through the command's own parser."""
+    """Parses preprocessing options with the command's own parser."""
     given = export.make_context("export", ["any", "--out=any", *line.split()]).params
     return PreprocessingOptions(**{n: given[n] for n in PreprocessingOptions.__annotations__})
 
@@ -67,7 +67,7 @@ def test_options_change_a_preset_or_replace_it(line, fields):
         ("--size 64 --mean 0.5", r"give --shorter-side \(or --squash\), --std\."),
         ("--preprocess nope", "no preset 'nope'"),
         ("--preprocess imagenet --mean 123,116,103", "--pixel-max 255"),
-        ("--preprocess imagenet --std 0", "over 0"),
+        ("--preprocess imagenet --std 0", "greater than 0"),
         ("--preprocess imagenet --mean 0.1,0.2", "one value for each channel"),
         ("--preprocess imagenet --shorter-side 100", "at least the height"),
     ],
@@ -102,7 +102,7 @@ class Branching(nn.Module):
 @pytest.mark.parametrize(
     ("last", "labels", "message"),
     [
-        (nn.Identity(), ["a", "b"], "2 labels.*64 classes"),
+        (nn.Identity(), ["a", "b"], r"2 labels \(a, b\).*64 classes"),
         (nn.LSTM(64, 2), None, "returns a tuple"),
         (nn.Unflatten(1, (8, 8)), None, "one score for each class"),
         (Branching(), None, "PyTorch can't export"),
@@ -132,7 +132,7 @@ def test_a_factory_in_the_working_folder_or_in_a_file(tmp_path, monkeypatch):
 def test_own_weights_for_a_timm_architecture_inherit_nothing(tmp_path):
     reference = timm.create_model("test_efficientnet", num_classes=1000)
     torch.save({"state_dict": reference.state_dict()}, weights := tmp_path / "own.pt")
-    with pytest.raises(ModelError, match=r"not known.*timm's own weights take --size 160"):
+    with pytest.raises(ModelError, match=r"not known.*timm's own weights use --size 160"):
         loaded("timm:test_efficientnet", weights=weights)
     classifier = loaded("timm:test_efficientnet", "--preprocess signed", weights=weights)
     assert classifier.labels[281] == "281"
@@ -141,7 +141,7 @@ def test_own_weights_for_a_timm_architecture_inherit_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [("timm:nope", "timm can't make"), ("own.pt", "as --weights"), ("gone.onnx", "no file")],
+    [("timm:nope", "timm can't create"), ("own.pt", "as --weights"), ("gone.onnx", "no file")],
 )
 def test_unknown_models(model, message):
     with pytest.raises(ModelError, match=message):
@@ -184,7 +184,7 @@ def test_modules_of_other_shapes(wrap, tmp_path):
 def test_advice_fits_its_cause(tmp_path):
     pooled = nn.Sequential(nn.AdaptiveMaxPool2d(3), nn.Flatten(), nn.Linear(27, 3))
     scripted = torch.jit.trace(shade_network(), torch.zeros(1, 3, 16, 16))
-    for network, advice in ((pooled, "Replace the layer"), (scripted, "Make an ONNX file")):
+    for network, advice in ((pooled, "Replace the layer"), (scripted, "Convert it to ONNX")):
         with pytest.raises(ModelError, match=advice):
             export_module(network, tmp_path / "out", name="any", preprocess=SHADE_RECIPE)
 

@@ -1,3 +1,5 @@
+"""The zoo's networks and weights, against torchvision and timm."""
+
 import dataclasses
 import functools
 import http.server
@@ -44,7 +46,7 @@ def loaded(name, reference):
 
 
 def with_varied_norms(network):
-    """At their defaults all of them are alike, and a deep network's signal dies away."""
+    """With default values, all the BatchNorm layers are alike and a deep network's signal fades."""
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1
@@ -85,7 +87,7 @@ def test_weights_under_timms_names(name):
 
 
 @pytest.mark.parametrize("model", ON_THE_HUB, ids=lambda model: model.name)
-def test_preprocessing_licence_and_int8_recipe_belong_to_the_weights(model):
+def test_preprocessing_license_and_int8_recipe_belong_to_the_weights(model):
     config = timm.get_pretrained_cfg(model.weights.repository.removeprefix("timm/"))
     recipe = model.preprocessing
     assert (recipe.channels, recipe.height, recipe.width) == config.input_size

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import click
 
-from convserve.cli.options import height_and_width
+from convserve.cli.options import EXISTING_FILE, height_and_width
 from convserve.cli.terminal import TerminalProgress
 from convserve_models.choices import parse_model, require
 from convserve_proto.files.class_names import read_class_names
@@ -15,7 +15,7 @@ def numbers(text: str) -> tuple[float, ...]:
     try:
         return tuple(map(float, text.strip("[]()").split(",")))
     except ValueError:
-        raise ValueError(f"{text!r} is not one number or three, as in 0.5,0.4,0.3.") from None
+        raise ValueError(f"Give one number, or three as in 0.5,0.4,0.3, not {text!r}.") from None
 
 
 @click.command()
@@ -25,31 +25,36 @@ def numbers(text: str) -> tuple[float, ...]:
     required=True,
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="The bundle's folder, new or empty.",
+    help="The folder to write the bundle to. It must be new or empty.",
 )
-@click.option("--name", metavar="NAME", help="The name to serve it under; by default from MODEL.")
+@click.option(
+    "--name",
+    metavar="NAME",
+    help="The name that clients use for the model. The default is taken from MODEL.",
+)
 @click.option(
     "--weights",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Your own checkpoint, from torch.save or as .safetensors.",
+    type=EXISTING_FILE,
+    help="Your own checkpoint: a file from torch.save, or a .safetensors file.",
 )
 @click.option(
     "--weights-key",
     metavar="KEY",
-    help="The key of the weights to take, if the checkpoint holds several sets.",
+    help="The key of the weights to use, if the checkpoint contains several sets.",
 )
 @click.option(
     "--labels",
     type=click.Path(exists=True, path_type=Path),
-    help="Class names: a text, JSON, YAML, CSV or Python file, or the ImageFolder that you "
+    help="The class names: a text, JSON, YAML, CSV or Python file, or the ImageFolder that you "
     "trained on.",
 )
 @click.option(
     "--preprocess",
     "preset",
     metavar="PRESET",
-    help="How your weights were trained: imagenet, imagenet-bicubic, imagenet-235, "
-    "imagenet-squash, unit, signed, raw or digit. The next options change it, or replace it.",
+    help="The preprocessing that your weights expect: imagenet, imagenet-bicubic, imagenet-235, "
+    "imagenet-squash, unit, signed, raw or digit. The options from --size to --bgr override parts "
+    "of the preset, or can be given instead of one.",
 )
 @click.option(
     "--size",
@@ -61,7 +66,7 @@ def numbers(text: str) -> tuple[float, ...]:
     "--shorter-side",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Scale the shorter side to this, and crop the centre.",
+    help="Resize the shorter side to N pixels, and take a center crop.",
 )
 @click.option(
     "--crop-rounding",
@@ -69,16 +74,18 @@ def numbers(text: str) -> tuple[float, ...]:
     help="How the center crop's offset is rounded: to the nearest pixel as in torchvision, or "
     "down as in transformers.",
 )
-@click.option("--squash", is_flag=True, help="Scale the whole picture, whatever its shape.")
+@click.option(
+    "--squash", is_flag=True, help="Resize the whole image, without keeping its aspect ratio."
+)
 @click.option(
     "--interpolation",
     type=click.Choice(["bilinear", "bicubic"]),
-    help="The filter that resizes the picture.",
+    help="The filter that resizes the image.",
 )
 @click.option(
     "--channels",
     type=click.Choice([1, 3]),
-    help="1 for a network that takes grey pictures, or 3 for colour.",
+    help="1 for a network that takes grayscale images, or 3 for color.",
 )
 @click.option(
     "--mean",
@@ -99,45 +106,47 @@ def numbers(text: str) -> tuple[float, ...]:
     metavar="WHITE",
     help="The value of a white pixel on the scale of --mean and --std, such as 255.",
 )
-@click.option("--bgr", is_flag=True, help="The network takes blue first, as from OpenCV.")
+@click.option(
+    "--bgr", is_flag=True, help="The network takes channels in BGR order, as OpenCV gives them."
+)
 @click.option(
     "--head",
     type=click.Choice(["softmax", "sigmoid"]),
-    help="softmax gives one class for each picture, and sigmoid any number of tags. By default "
-    "softmax, unless the network's last layer or its configuration shows a sigmoid.",
+    help="softmax picks one class for each image, and sigmoid gives any number of tags. The "
+    "default is softmax, unless the network's last layer or its configuration calls for a sigmoid.",
 )
 @click.option(
     "--calibrate",
     type=click.Path(exists=True, path_type=Path),
     metavar="IMAGE_DIR",
-    help="Add an int8 variant, calibrated and checked on these images (116 or more): a folder, or "
-    "a CSV file of path and label.",
+    help="Add an int8 variant, which is calibrated and checked on these images. Give a folder, or "
+    "a CSV file of paths and labels, with at least 116 images.",
 )
 @click.option(
     "--draft",
     metavar="SMALL",
-    help="For --precision fastest: a small network with the same classes, as a bundle or a zoo "
-    "name, that answers the pictures it is sure of. Needs --calibrate.",
+    help="Add a draft network for --precision fastest. It is a small network with the same "
+    "classes, which answers when it is confident. Give a bundle or a zoo name. Needs --calibrate.",
 )
 @click.option(
     "--min-agreement",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="The share of images on which int8, and the draft with it, must give FP32's top-1; "
-    "by default 0.95.",
+    help="The share of images on which int8 must give the same top-1 class as FP32. A draft has "
+    "to meet it too. The default is 0.95.",
 )
 @click.option(
     "--min-speedup",
     type=click.FloatRange(0),
     metavar="FACTOR",
-    help="The speed-up that int8 and the draft must each give here; by default 1.05 with "
-    "--calibrate.",
+    help="Keep int8 and the draft only if each gives this speed-up on this machine. The default "
+    "is 1.05 with --calibrate, and otherwise 0.",
 )
 @click.option(
     "--min-top1",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="Write nothing unless FP32 gets this share of --calibrate's labelled images right.",
+    help="Fail unless FP32 reaches this top-1 accuracy on the labeled images of --calibrate.",
 )
 @click.option("--force", is_flag=True, help="Replace a bundle that is already in DIR.")
 def export(
@@ -156,7 +165,7 @@ def export(
     force: bool,
     **preprocessing: Any,
 ) -> None:
-    """Write a classifier as a bundle, checked against its source.
+    """Export a classifier as a bundle, and check it against the original.
 
     \b
     MODEL is one of:
@@ -165,10 +174,10 @@ def export(
       timm:NAME        any of timm's models
       torchvision:NAME one of torchvision's classifiers
       hf:OWNER/NAME    a transformers model on the Hugging Face Hub
-      FOLDER           one that save_pretrained wrote
-      MODULE:FACTORY   your function that returns an nn.Module
-      FILE.pt2         a program from torch.export.save
-      FILE.onnx        a classifier that is exported already
+      FOLDER           a transformers model saved by save_pretrained
+      MODULE:FACTORY   your own function that returns an nn.Module
+      FILE.pt2         a program saved by torch.export.save
+      FILE.onnx        a classifier in ONNX format
     """
     if min_agreement is not None and not calibrate:
         raise click.UsageError("--min-agreement needs --calibrate.")
@@ -185,7 +194,7 @@ def export(
     from convserve_models.export.preprocessing import PreprocessingOptions
     from convserve_models.export.sources import load_classifier
 
-    check_destination(out, force)  # Before a long download.
+    check_destination(out, force)  # Fail early, before a possibly long download.
     options = SourceOptions(
         weights=weights,
         weights_key=weights_key or "",

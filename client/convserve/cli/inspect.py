@@ -14,10 +14,10 @@ from convserve_models.choices import require
     "--size",
     type=height_and_width,
     metavar="HEIGHTxWIDTH",
-    help="Another input size than the network's own. One number is a square.",
+    help="Use this input size instead of the network's own. A single number means a square.",
 )
-@click.option("--time", "timed", is_flag=True, help="Measure each layer on one CPU core.")
-@click.option("--json", "as_json", is_flag=True, help="Write one JSON object.")
+@click.option("--time", "timed", is_flag=True, help="Also time each layer on one CPU core.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 def inspect(model: str, size: tuple[int, int] | None, timed: bool, as_json: bool) -> None:
     """Show each layer's shape, parameters and multiply-adds.
 

@@ -16,7 +16,8 @@ from convserve_models.inspect.report import BundleFacts, Report, Timing
 
 _PARAMETERS, _COMPUTE, _TIME = "cyan", "magenta", "yellow"
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
-_LEAST_NAME, _LEAST_BAR, _MOST_BAR = 12, 5, 20
+_MIN_NAME_WIDTH = 12
+_MIN_BAR, _MAX_BAR = 5, 20
 
 
 def print_report(report: Report) -> None:
@@ -30,7 +31,9 @@ def print_report(report: Report) -> None:
                 line.rstrip()
                 console.print(line)
 
-    console.print(Text(printable(f"{report.model}, on {sides(report.input_shape)}"), "bold"))
+    console.print(
+        Text(printable(f"{report.model}, with an input of {sides(report.input_shape)}"), "bold")
+    )
     _print_layers(console, report)
     _print_kinds(console, report)
     say(*_summary(report))
@@ -38,8 +41,9 @@ def print_report(report: Report) -> None:
         _print_times(console, report)
         runs = min(timing.runs for timing in report.timings.values())
         say(
-            f"One image on one CPU core; medians of {runs} runs or more. A layer's time includes "
-            "what onnxruntime fused into it. Rows in brackets belong to no layer."
+            f"Times are for one image on one CPU core, and are medians of at least {runs} runs. A "
+            "layer's time includes any operators that onnxruntime fused into it. Rows in "
+            "parentheses belong to no layer."
         )
     if report.bundle:
         say(*_bundle_lines(report.bundle))
@@ -48,7 +52,7 @@ def print_report(report: Report) -> None:
 
 
 class _Bars(NamedTuple):
-    shares: list[float]  # Of the column's width, for each row.
+    shares: list[float]  # Each row's length, as a share of the column's width.
     style: str
 
     def cell(self, row: int, width: int) -> Text:
@@ -62,7 +66,7 @@ class _Bars(NamedTuple):
 
 
 class _Table:
-    """Bars take the width that is left. Then names give way, on a terminal only; figures never."""
+    """Bars fill the spare width. On a narrow terminal, names are shortened but numbers are not."""
 
     def __init__(self, heading: str, names: Sequence[str]) -> None:
         self._names = [printable(name) for name in (heading, *names)]
@@ -74,7 +78,7 @@ class _Table:
         self._columns.append([Text(align(cell, width)) for cell in (heading, *cells)])
 
     def add_bars(self, values: Sequence[float], style: str, full: float = 0) -> None:
-        """`full` fills the column; by default the largest value does. A total has no bar."""
+        """A value of `full` fills the column, and defaults to the largest. Totals have no bar."""
         full = full or max(values, default=0) or 1
         self._columns.append(_Bars([0, *(value / full for value in values), 0], style))
 
@@ -83,10 +87,10 @@ class _Table:
         bars = len(self._columns) - len(figures)
         room = console.width - len(self._columns) - sum(len(column[0]) for column in figures)
         longest = max(map(cell_len, self._names))
-        bar_width = min(max((room - longest) // bars, _LEAST_BAR), _MOST_BAR)
+        bar_width = min(max((room - longest) // bars, _MIN_BAR), _MAX_BAR)
         name_width = longest
         if console.is_terminal:
-            name_width = min(longest, max(room - bars * bar_width, _LEAST_NAME))
+            name_width = min(longest, max(room - bars * bar_width, _MIN_NAME_WIDTH))
         console.print()
         for row, name in enumerate(self._names):
             cells = [_fitted(name, name_width)]
@@ -102,7 +106,7 @@ class _Table:
 
 
 def _fitted(name: str, width: int) -> Text:
-    """A long name keeps its end, which is what tells it from its neighbours."""
+    """Pads or shortens a name. It keeps the end, which distinguishes it from its neighbors."""
     if cell_len(name) > width:
         name = name[-width:]
         while cell_len(name) > width - 2:
@@ -141,15 +145,15 @@ def _print_kinds(console: Console, report: Report) -> None:
 
 
 def _summary(report: Report) -> Iterator[str]:
-    yield f"{report.parameters:,} parameters; {report.multiply_adds:,} multiply-adds an image."
+    yield f"{report.parameters:,} parameters; {report.multiply_adds:,} multiply-adds per image."
     heaviest: list[Layer] = []
     for layer in sorted(report.layers, key=lambda layer: -layer.parameters):
         heaviest.append(layer)
         parameters, work = _shares(heaviest, report)
         if parameters >= 0.5:
-            many = f"{len(heaviest)} of the {len(report.layers)} layers hold"
-            who = many if heaviest[1:] else f"{layer.name} alone holds"
-            yield f"{who} {parameters:.1%} of the parameters, for {work:.1%} of the multiply-adds."
+            many = f"{len(heaviest)} of the {len(report.layers)} layers have"
+            who = many if heaviest[1:] else f"{layer.name} alone has"
+            yield f"{who} {parameters:.1%} of the parameters and {work:.1%} of the multiply-adds."
             return
 
 
@@ -178,30 +182,31 @@ def _print_times(console: Console, report: Report) -> None:
 def _bundle_lines(bundle: BundleFacts) -> Iterator[str]:
     source = bundle.source
     yield f"Source: {source.architecture}, {bundle.classes:,} classes, from {source.weights}"
-    yield f"Licence: {source.licence}"
+    yield f"License: {source.licence}"
     yield f"Preprocessing: {_steps(bundle.preprocessing)}"
     for precision, variant in bundle.variants.items():
         weights = f"{variant.weights_bytes / 1e6:.3g} MB of weights"
-        gate = f"; passed its gate with {describe(variant.gate)}" if variant.gate else ""
+        gate = f"; passed the accuracy gate with {describe(variant.gate)}" if variant.gate else ""
         yield f"Variant {precision}: {weights}{gate}"
     if draft := bundle.draft:
         yield f"Draft: {draft.name} in {draft.precision}, which {describe_draft(draft)}"
-        yield f"Draft's licence: {draft.source.licence}"
+        yield f"Draft's license: {draft.source.licence}"
 
 
 def _steps(recipe: Preprocessing) -> str:
     size = sides(recipe.shape[:2])
+    resize = f"{recipe.interpolation} resize"
     fit = {
-        "crop": f"shorter side to {recipe.shorter_side}, {recipe.interpolation}; centre {size}",
-        "squash": f"the whole picture to {size}, {recipe.interpolation}",
-        "digit": f"the ink scaled and centred in {size}",
+        "crop": f"{resize} of the shorter side to {recipe.shorter_side}; {size} center crop",
+        "squash": f"{resize} of the whole image to {size}",
+        "digit": f"the digit is scaled and centered in {size}",
     }[recipe.fit]
     mean, std = (", ".join(f"{v:g}" for v in values) for values in (recipe.mean, recipe.std))
-    return f"{fit}; mean {mean}; deviation {std}"
+    return f"{fit}; mean {mean}; standard deviation {std}"
 
 
 def _shares(layers: Sequence[Layer], report: Report) -> tuple[float, float]:
-    """Of the parameters, and of the multiply-adds."""
+    """Returns the layers' share of all parameters, and their share of all multiply-adds."""
     return (
         sum(layer.parameters for layer in layers) / (report.parameters or 1),
         sum(layer.multiply_adds for layer in layers) / (report.multiply_adds or 1),
@@ -219,7 +224,7 @@ def _filter(layer: Layer) -> str:
 
 
 def _once(values: Shape) -> str:
-    """Leaves out what only repeats: padding of 0,3,0,3 is 0,3, and 1,1,1,1 is 1."""
+    """Omits repeated values: a padding of 0,3,0,3 is shown as 0,3, and 1,1,1,1 as 1."""
     half = len(values) // 2
     if half and values[:half] == values[half:]:
         return _once(values[:half])
@@ -227,7 +232,7 @@ def _once(values: Shape) -> str:
 
 
 def _rounded(count: int) -> str:
-    """Four figures."""
+    """Formats a count with four significant digits and an SI prefix."""
     for power, prefix in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
         if (scaled := count / 10**power) >= 0.99995:
             return f"{scaled:#.4g} {prefix}"

@@ -6,11 +6,13 @@ from pathlib import Path
 
 
 class HeldFile:
-    """It has as much of Path's interface as loading a network needs, for one thread at a time."""
+    """Implements the part of Path's interface that loading a network needs. Not thread-safe."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self.parent, self._file = path.name, path.parent, path.open("rb")
-        self._opened = self.stat()
+        self.name = path.name
+        self.parent = path.parent
+        self._file = path.open("rb")
+        self._stat_when_opened = self.stat()
         weakref.finalize(self, self._file.close)
 
     def stat(self) -> os.stat_result:
@@ -19,7 +21,7 @@ class HeldFile:
     def read_bytes(self) -> bytes:
         self._file.seek(0)
         data = self._file.read()
-        if self.stat().st_mtime_ns != self._opened.st_mtime_ns:
+        if self.stat().st_mtime_ns != self._stat_when_opened.st_mtime_ns:
             raise OSError(f"{self.parent / self.name} has changed since it was loaded.")
         return data
 

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-FORMAT_VERSION = 2  # The latest. A bundle gets the earliest format whose readers serve it rightly.
+# The latest format. Export writes the earliest one whose readers serve the bundle correctly.
+FORMAT_VERSION = 2
 
-# Also the rule for model names. It has no separators, so no name leads out of a folder.
+# The rule for file and model names. It allows no path separators, so no name can escape a folder.
 NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z"
 NAME_RULE = "Use up to 100 letters, digits, '.', '_' and '-', starting with a letter or a digit."
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
@@ -18,17 +19,17 @@ Side = Annotated[int, Meta(ge=1, le=4096)]
 
 
 class Preprocessing(Struct, frozen=True, kw_only=True):
-    """How a picture becomes the network's input, (pixel / 255 - mean) / std."""
+    """How an image becomes the network's input, (pixel / 255 - mean) / std."""
 
     height: Side
     width: Side
     channels: Literal[1, 3]
-    # crop: scale the shorter side to `shorter_side`, then take the centre.
-    # squash: scale the whole picture, whatever its shape.
+    # crop: scale the shorter side to `shorter_side`, then take a center crop.
+    # squash: scale the whole image, without keeping its aspect ratio.
     # digit: find the ink, and frame it as MNIST does.
     fit: Literal["crop", "squash", "digit"]
     shorter_side: Side | None = None
-    # Of the crop's offset: to the nearest even in torchvision, and down in transformers.
+    # How the crop's offset is rounded. torchvision rounds half to even, and transformers down.
     crop_rounding: Literal["nearest", "down"] = "nearest"
     interpolation: Literal["bilinear", "bicubic"]
     mean: tuple[float, ...]
@@ -40,38 +41,38 @@ class Preprocessing(Struct, frozen=True, kw_only=True):
         if self.fit == "crop" and (self.shorter_side or 0) < max(self.height, self.width):
             raise ValueError("shorter_side must be at least the height and the width")
         if self.fit == "digit" and self.channels != 1:
-            raise ValueError("a digit has one channel")
+            raise ValueError("the digit preprocessing needs exactly one channel")
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of one image's pixels."""
+        """The shape of one preprocessed image."""
         return self.height, self.width, self.channels
 
 
 class GateResult(Struct, frozen=True, kw_only=True):
-    """How a variant did beside FP32, on images that were not used to calibrate it."""
+    """How a variant compared with FP32, on images that were not used to calibrate it."""
 
     images: int
     same_top1: int
-    # These are None where the images had no labels.
+    # These are None if the images had no labels.
     fp32_correct: int | None = None
     correct: int | None = None
-    broken: int | None = None  # Images that only FP32 got right.
+    broken: int | None = None  # Images that only FP32 classified correctly.
 
 
 class Variant(Struct, frozen=True, kw_only=True):
-    """One precision of the network: small graphs over one weights file."""
+    """One precision of the network: small graph files that share one weights file."""
 
-    plain_graph: Name  # Normalised float32 NCHW "input" to "logits".
+    plain_graph: Name  # Normalized float32 NCHW "input" to "logits".
     pixels_graph: Name  # uint8 NHWC "pixels" to "logits".
-    cpu_graph: Name | None = None  # In place of that one, where a CPU runs it faster.
+    cpu_graph: Name | None = None  # Replaces `pixels_graph` on CPUs, where it is faster.
     weights: Name
     known_logits: Name
     tolerance: float  # The largest `logit_distance` from the known logits that a server accepts.
     gate: GateResult | None = None
 
     def graph_for(self, device: str) -> str:
-        """The one that takes pixels."""
+        """Returns the name of the pixel-input graph to run on this device."""
         return self.cpu_graph if self.cpu_graph and device == "cpu" else self.pixels_graph
 
 
@@ -85,15 +86,15 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
 
 class DraftChoice(Struct, frozen=True, kw_only=True):
-    """When the draft answers, and how the two networks did together at the gate."""
+    """The draft's confidence threshold, and the gate's result for the two networks together."""
 
-    threshold: float  # The least gap between the draft's two best logits.
-    passed_on: int  # Of the gate's images.
+    threshold: float  # The draft answers if its two highest logits are at least this far apart.
+    passed_on: int  # How many of the gate's images the draft passed on to the main network.
     gate: GateResult
 
 
 class Draft(DraftChoice, frozen=True, kw_only=True):
-    """A small network with the same classes. A server that does not know of it ignores it."""
+    """A small network with the same classes. Releases that predate drafts ignore it."""
 
     name: Name
     source: Provenance
@@ -111,11 +112,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     name: Name
     source: Provenance
     preprocessing: Preprocessing
-    variants: dict[str, Variant]  # By precision. "fp32" is always there.
-    head: HeadName = "softmax"  # From format 2 on, it may be another.
+    variants: dict[str, Variant]  # By precision. "fp32" is always present.
+    head: HeadName = "softmax"  # Always softmax in format 1.
     draft: Draft | None = None
     known_pixels: Name
-    sha256: dict[Name, str]  # Of every other file of the bundle.
+    sha256: dict[Name, str]  # The checksum of every other file in the bundle.
     labels: list[str]
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The usual preprocessing recipes, by the names that `--preprocess` takes."""
+"""The preprocessing presets, by the names that `--preprocess` takes."""
 
 from msgspec.structs import replace
 

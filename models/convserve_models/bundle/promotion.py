@@ -1,4 +1,4 @@
-"""A model's default version, which a file in its folder of versions records."""
+"""Reads and sets a model's default version, which is recorded in a file in the model's folder."""
 
 import contextlib
 import os
@@ -24,39 +24,42 @@ def promoted_version(model: Path) -> int | None:
     except OSError as error:
         raise ModelError(f"{file} can't be read: {error.strerror}.") from error
     if not version:
-        raise ModelError(f"{file} holds no version number. Run `convserve promote` again.")
+        raise ModelError(
+            f"{file} does not contain a version number. Run `convserve promote` again."
+        )
     return version
 
 
 def default_version(versions: Collection[int], promoted: int | None) -> int:
-    """If the promoted one is missing, an older one is safer than one that nobody approved."""
+    """If the promoted version is missing, an older one is safer than one that nobody approved."""
     approved = [version for version in versions if promoted is None or version <= promoted]
     return max(approved) if approved else min(versions)
 
 
 def change_of_classes(old: Sequence[str], new: Sequence[str]) -> str | None:
+    """Describes the first difference between two lists of class names, if there is one."""
     if len(old) != len(new):
-        return f"it has {len(new)} classes in place of {len(old)}"
-    changed = (
-        f"class {n} is {b!r} in place of {a!r}"
-        for n, (a, b) in enumerate(zip(old, new, strict=True))
-        if a != b
-    )
-    return next(changed, None)
+        return f"it has {len(new)} classes instead of {len(old)}"
+    for number, (old_name, new_name) in enumerate(zip(old, new, strict=True)):
+        if old_name != new_name:
+            return f"class {number} is {new_name!r} instead of {old_name!r}"
+    return None
 
 
 def promote(model: Path, version: int, progress: Progress) -> None:
-    name, versions = named(model).name, bundles_in(model)
+    name = named(model).name
+    versions = bundles_in(model)
     if not versions:
         raise ModelError(
-            f"{model} holds no versions. Give one model's folder, as in repository/birds, which "
-            "has bundles in 1/, 2/ and so on."
+            f"{model} contains no versions. Give the folder of one model, such as "
+            "repository/birds, which has its bundles in 1/, 2/ and so on."
         )
     if version not in versions:
         listed = ", ".join(map(str, sorted(versions)))
         raise ModelError(f"{name} has no version {version}. It has: {listed}.")
-    labels, instead = Bundle.open(versions[version]).manifest.labels, ""
-    with contextlib.suppress(ModelError):  # Promoting is also how a broken default is mended.
+    labels = Bundle.open(versions[version]).manifest.labels
+    instead = ""
+    with contextlib.suppress(ModelError):  # A broken default must not prevent its replacement.
         if (before := default_version(versions, promoted_version(model))) != version:
             instead = f", in place of version {before}"
             if change := change_of_classes(read_manifest(versions[before]).labels, labels):

@@ -1,4 +1,4 @@
-"""A gate's result in words, for export and for inspect."""
+"""Describes an accuracy gate's result in words, for export and inspect."""
 
 from convserve_models.bundle.manifest import DraftChoice, GateResult
 from convserve_proto.statistics import difference_interval, share_interval
@@ -12,7 +12,7 @@ def describe(result: GateResult) -> str:
     )
     if result.fp32_correct is None or result.correct is None:
         return text
-    text += f"; {result.correct} right against FP32's {result.fp32_correct}"
+    text += f"; {result.correct} correct, against {result.fp32_correct} for FP32"
     if result.broken is None:
         return text
     change = result.correct - result.fp32_correct
@@ -25,4 +25,7 @@ def describe(result: GateResult) -> str:
 
 def describe_draft(choice: DraftChoice) -> str:
     share = choice.passed_on / choice.gate.images
-    return f"passes on {share:.0%} of the pictures, and the two give {describe(choice.gate)}"
+    return (
+        f"passes {share:.0%} of the images on to the main network, and together they give "
+        f"{describe(choice.gate)}"
+    )

@@ -12,18 +12,18 @@ def parse_version(text: str) -> int | None:
 
 
 def bundles_in(model: Path) -> dict[int, Path]:
-    """By version."""
+    """Maps each version number to its bundle's folder."""
     folders = subfolders(model) if can_list(model) else []
     return {n: path for path in folders if (n := parse_version(path.name)) and is_bundle(path)}
 
 
 def named(folder: Path) -> Path:
-    """The same folder, by a path that ends in its name, as "." does not."""
+    """Returns a path to the same folder that ends in its name, unlike "." or ".."."""
     return folder.resolve() if folder.name in ("", "..") else folder
 
 
 def can_list(folder: Path) -> bool:
-    """Not so a volume's lost+found."""
+    """Whether this is a folder that the process may read. A volume's lost+found is often not."""
     return folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)
 
 

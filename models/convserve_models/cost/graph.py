@@ -1,4 +1,4 @@
-"""Counting an ONNX graph."""
+"""Counts the parameters and multiply-adds of an ONNX graph."""
 
 from math import prod
 
@@ -8,7 +8,7 @@ from convserve_models.cost.layers import Kind, MisfitError, Shape, Window, sides
 from convserve_models.cost.ledger import Ledger, Step, Weights, window
 from convserve_models.cost.shapes import ShapedGraph, attributes, label
 
-# Where each operator has its weights, and then its bias. The rest are scales or statistics.
+# The positions of each operator's weights and bias. Its other inputs are scales or statistics.
 _CONVOLUTIONS = {
     "Conv": (1, 2),
     "ConvTranspose": (1, 2),
@@ -36,7 +36,8 @@ class GraphCount:
         self._made_of: dict[str, Weights] = {
             name: {name: prod(tensor.dims)} for name, tensor in graph.stored.items()
         }
-        self._awaiting_bias: dict[str, int] = {}  # The output of a layer without one, to its index.
+        # Maps the output of each layer that has no bias yet to the layer's index.
+        self._awaiting_bias: dict[str, int] = {}
         for node in graph.nodes:
             if node.output[0] not in graph.from_image:
                 self._made_of[node.output[0]] = self._constant(node)
@@ -63,7 +64,7 @@ class GraphCount:
         if places := _PARAMETER_PLACES.get(node.op_type):
             weights = self._weights([t for at, t in enumerate(node.input) if at in (0, *places)])
         elif node.op_type in _MIXING and self.nodes:  # Before the first layer it is preprocessing.
-            # A lone number is part of a formula, such as GELU's.
+            # A scalar is not a parameter, but part of a formula, such as GELU's.
             weights = {k: size for k, size in self._weights(list(node.input)).items() if size > 1}
         # Exporters number their nodes, and name the weights after the modules.
         owner, dot, role = str(next(iter(weights), "")).rpartition(".")
@@ -72,7 +73,9 @@ class GraphCount:
         return Step(name, self.graph.shape(source), self.graph.shape(node.output[0]), weights)
 
     def _record(self, node: NodeProto) -> None:
-        operator, step, ledger = node.op_type, self._step(node), self._ledger
+        operator = node.op_type
+        step = self._step(node)
+        ledger = self._ledger
         if operator in _CONVOLUTIONS or operator in _PRODUCTS:
             self._record_weighted(node, step)
         elif operator in _POOLS:
@@ -95,7 +98,8 @@ class GraphCount:
             ledger.other(step)
 
     def _record_weighted(self, node: NodeProto, step: Step) -> None:
-        left, right = node.input[0], node.input[_PARAMETER_PLACES[node.op_type][0]]
+        left = node.input[0]
+        right = node.input[_PARAMETER_PLACES[node.op_type][0]]
         if node.op_type in _CONVOLUTIONS:
             kernel = self.graph.shape(right)
             moves = _window(node, step, kernel[2:])
@@ -119,7 +123,7 @@ def _window(node: NodeProto, step: Step, filter: Shape = ()) -> Window:
     filter = filter or given["kernel_shape"]
     strides, dilations = (given.get(key, [1] * len(filter)) for key in ("strides", "dilations"))
     spans = [(side - 1) * dilation + 1 for side, dilation in zip(filter, dilations, strict=True)]
-    # What the last position of the filter needs beyond the input, along each axis.
+    # How far the filter's last position extends beyond the input, along each axis.
     large, small = step.source[2:], step.output[2:]
     if node.op_type == "ConvTranspose":
         large, small = small, large
@@ -129,8 +133,11 @@ def _window(node: NodeProto, step: Step, filter: Shape = ()) -> Window:
     if (automatic := given.get("auto_pad", b"")).startswith(b"SAME"):
         less, more = [n // 2 for n in lacking], [n - n // 2 for n in lacking]
         padding = less + more if automatic == b"SAME_UPPER" else more + less
-    # ONNX's inference rounds toward zero, so it can give a filter one place where it has none.
+    # ONNX's shape inference rounds toward zero, so it can report an output where no filter fits.
     overhangs = any(n > sum(padding[axis :: len(filter)]) for axis, n in enumerate(lacking))
     if min(step.output) < 1 or (overhangs and not given.get("ceil_mode")):
-        raise MisfitError(f"{step.name} would get {sides(step.source[2:])}, less than its filter")
+        raise MisfitError(
+            f"{step.name} would get a {sides(step.source[2:])} input, which is smaller than its "
+            "filter"
+        )
     return window(filter, strides, padding, dilations, given.get("group", 1))

@@ -1,4 +1,4 @@
-"""A network's account, layer by layer. `Account` is also the schema of a bundle's layers.json.
+"""A network's cost, layer by layer. `Account` is also the schema of a bundle's layers.json.
 
 Released bundles must keep opening: add fields with defaults.
 """
@@ -17,13 +17,13 @@ Kind = Literal[
     "conv",
     "deconv",  # A transposed convolution.
     "dense",
-    "matmul",  # Of two activations, as in attention.
+    "matmul",  # A product of two activations, as in attention.
     "max pool",
     "avg pool",
     "norm",
     "flatten",
     "other",  # Any other use of parameters, such as a position embedding.
-    "unused",  # Parameters that take no part in an answer, such as an auxiliary head's.
+    "unused",  # Parameters that do not affect the output, such as an auxiliary head's.
 ]
 
 
@@ -47,18 +47,18 @@ class Layer(Struct, frozen=True, kw_only=True):
 
 
 class Account(Struct, frozen=True, kw_only=True):
-    input_shape: Shape  # Of one image, channels last.
-    layers: list[Layer]  # In the order in which they run. Their names differ.
+    input_shape: Shape  # For one image, channels last.
+    layers: list[Layer]  # In execution order, with unique names.
     uncounted: list[str] = []  # Operators whose multiply-adds are missing from `layers`.
 
 
 class MisfitError(ModelError):
-    """A layer can't take what reaches it. The message is only the cause."""
+    """A layer can't accept its input. The message is a clause, for the caller to complete."""
 
 
 def check_fit(layer: str, takes: int, gets: int) -> None:
     if takes != gets:
-        raise MisfitError(f"{layer} takes {takes:,} values, and would get {gets:,}")
+        raise MisfitError(f"{layer} takes {takes:,} values, but would get {gets:,}")
 
 
 def sides(shape: Shape) -> str:

@@ -1,4 +1,4 @@
-"""The rules of counting, which PyTorch networks and ONNX graphs share."""
+"""The counting rules, which are the same for PyTorch networks and ONNX graphs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ Weights = Mapping[str, int]  # The size of each parameter tensor, by its name.
 
 @dataclass(frozen=True)
 class Step:
-    """One operation on a batch of images. Its shapes are the framework's own."""
+    """One operation on a batch of images. Its shapes are in the framework's own axis order."""
 
     name: str
     source: Shape
@@ -29,16 +29,16 @@ def window(
     dilation: Sequence[int] = (),
     groups: int = 1,
 ) -> Window:
-    """Spells out values that are left out, or given once for several sides."""
+    """Builds a Window, filling in values that are omitted or given once for several axes."""
 
-    def spelled(values: Sequence[int], count: int) -> Shape:
+    def repeated(values: Sequence[int], count: int) -> Shape:
         return tuple(values) * (count // len(values))
 
     return Window(
         filter=tuple(filter),
-        stride=spelled(stride or [1], len(filter)),
-        padding=spelled(padding or [0], 2 * len(filter)),
-        dilation=spelled(dilation or [1], len(filter)),
+        stride=repeated(stride or [1], len(filter)),
+        padding=repeated(padding or [0], 2 * len(filter)),
+        dilation=repeated(dilation or [1], len(filter)),
         groups=groups,
     )
 
@@ -52,7 +52,7 @@ class Ledger:
         self._batch = batch
         self._counted_weights: set[str] = set()
         self._name_uses: Counter[str] = Counter()
-        # Only a filter shows where a tensor's channels are. Later tensors are known by shape.
+        # Only a filter reveals a tensor's channel axis. Later tensors are recognized by shape.
         self._channels_first: set[Shape] = set()
 
     def convolution(self, step: Step, kernel: Shape, moves: Window, transposed: bool) -> None:
@@ -62,7 +62,7 @@ class Ledger:
         self._add(step, "deconv" if transposed else "conv", moves, uses * prod(kernel[1:]))
 
     def product(self, step: Step, terms: int, weighted: bool) -> None:
-        """A matrix product, each of whose values sums `terms` products."""
+        """Records a matrix product in which each output value is a sum of `terms` products."""
         self._add(step, "dense" if weighted else "matmul", None, prod(step.output) * terms)
 
     def pool(self, step: Step, kind: Kind, moves: Window | None) -> None:
@@ -70,7 +70,7 @@ class Ledger:
         self._add(step, kind, moves)
 
     def mean(self, step: Step, axes: Sequence[int]) -> None:
-        """Over the height and the width, this is global pooling."""
+        """Records a mean over the height and width as global pooling, and ignores other means."""
         reduced = sorted(axis % 4 for axis in axes) if len(step.source) == 4 else []
         if reduced == [2, 3]:
             self.pool(step, "avg pool", window(step.source[2:]))
@@ -87,12 +87,12 @@ class Ledger:
             self._add(step, "flatten")
 
     def other(self, step: Step, kind: Kind = "other") -> None:
-        """An activation or a sum is no layer, unless it brings parameters."""
+        """Records any other operation, such as an activation, only if it has new parameters."""
         if step.weights.keys() - self._counted_weights:
             self._add(step, kind)
 
     def bias(self, step: Step, index: int) -> None:
-        """Adds to a layer's parameters those that the graph applies in a step of their own."""
+        """Adds to a layer's parameters a bias that the graph applies in a separate step."""
         layer = self.layers[index]
         self.layers[index] = replace(layer, parameters=layer.parameters + self._claim(step.weights))
 

@@ -1,4 +1,4 @@
-"""Counting a PyTorch network, by watching the operators of one run."""
+"""Counts the parameters and multiply-adds of a PyTorch network, by tracing one run."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -24,23 +24,24 @@ from convserve_models.cost.layers import (
 )
 from convserve_models.cost.ledger import Ledger, Step, Weights, window
 
-_PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # Left operand.
+# The position of each matrix product's left operand.
+_PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _NORMS = {"batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 _POOLS: dict[str, Kind] = {"max_pool2d": "max pool", "avg_pool2d": "avg pool"}
 _ADAPTIVE_POOLS = {f"adaptive_{operator}": kind for operator, kind in _POOLS.items()}
 _UNCOUNTED = {"lstm", "gru", "rnn_tanh", "rnn_relu", "bilinear"}
-# Any other operator is taken apart as far as it goes: conv2d, einsum and attention, for example.
+# All other operators, such as conv2d, einsum and attention, are decomposed as far as possible.
 _WHOLE = {*_PRODUCTS, *_NORMS, *_POOLS, *_ADAPTIVE_POOLS, *_UNCOUNTED}
 
 
 def write_layers(network: nn.Module, input_shape: Shape, folder: Path) -> None:
-    """Records the network as defined, which its ONNX graph no longer shows.
+    """Writes layers.json, which has the layers as they were before the exporter folded them.
 
-    Where it can't, the bundle is whole all the same, and is counted from its graph.
+    If counting fails, the file is left out, and `convserve inspect` counts the graph instead.
     """
     try:
         account = count_network(network, input_shape)
-    except Exception:  # The network is anyone's code.
+    except Exception:  # The user's code may raise anything.
         return
     (folder / LAYERS_FILE).write_bytes(msgspec.json.encode(account))
 
@@ -78,7 +79,7 @@ def _evaluating(network: nn.Module) -> Iterator[None]:
 
 
 class _Watcher(TorchDispatchMode):
-    """A parameter belongs to the step at which it, or something made of it, meets the image."""
+    """Assigns each parameter to the first step that combines it with data from the image."""
 
     def __init__(self, network: nn.Module, image: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -103,7 +104,8 @@ class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        operator, kwargs = func.overloadpacket.__name__, kwargs or {}
+        operator = func.overloadpacket.__name__
+        kwargs = kwargs or {}
         if operator not in _WHOLE:
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -144,7 +146,8 @@ class _Watcher(TorchDispatchMode):
             ledger.product(step, left.shape[-1], weighted)
         elif operator in _POOLS:
             filter = (given["kernel_size"] * 2)[:2]  # It may be given once for both sides.
-            stride, padding = given.get("stride") or filter, given.get("padding", ())
+            stride = given.get("stride") or filter
+            padding = given.get("padding", ())
             moves_by = window(filter, stride, padding, given.get("dilation", ()))
             ledger.pool(step, _POOLS[operator], moves_by)
         elif operator in _ADAPTIVE_POOLS:
@@ -161,7 +164,7 @@ class _Watcher(TorchDispatchMode):
             ledger.other(step)
 
     def _name(self, operator: str, weights: Weights) -> str:
-        """The module's name, or for a functional call its weights' or the operator's."""
+        """Names a layer after its module, or else after its weights or its operator."""
         module = self._running[-1]
         path = self._names[module]
         if path and next(module.children(), None) is None:

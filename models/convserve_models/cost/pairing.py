@@ -1,4 +1,4 @@
-"""Finding a network's layers, as defined, in the graph that was exported from it."""
+"""Matches a network's layers, as PyTorch defines them, with those of its exported graph."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from convserve_models.cost.layers import Account, Kind, Layer, MisfitError, Shap
 
 
 def pair(defined: Sequence[Layer], exported: Sequence[Layer]) -> dict[int, int]:
-    """From a defined layer's index to an exported one's. Layers in doubt are left out.
+    """Maps each defined layer's index to an exported layer's. Ambiguous layers are left out.
 
-    An exporter renames and folds, but keeps the order and the work of what remains.
+    An exporter renames and folds layers, but keeps the order and the cost of those that remain.
     """
     ours, theirs = _by_work(defined), _by_work(exported)
     return {
@@ -31,8 +31,9 @@ def _by_work(layers: Sequence[Layer]) -> dict[tuple[Kind, int, int], list[int]]:
 
 
 def resized(defined: Account, before: Account, after: Account) -> Account:
-    """The defined layers, changed as their graph's are from one input size to another."""
-    pairs, layers = pair(defined.layers, before.layers), []
+    """Resizes the defined layers, given their graph's layers at the old and the new input size."""
+    pairs = pair(defined.layers, before.layers)
+    layers = []
     grown: dict[Shape, Shape] = {(): (), defined.input_shape: after.input_shape}
     for old, new in zip(before.layers, after.layers, strict=True):
         grown.setdefault(old.output_shape, new.output_shape)
@@ -44,5 +45,5 @@ def resized(defined: Account, before: Account, after: Account) -> Account:
         elif not layer.multiply_adds and layer.output_shape in grown:  # Folded, as BatchNorm is.
             layers.append(replace(layer, output_shape=grown[layer.output_shape]))
         else:
-            raise MisfitError(f"its graph does not show what would become of {layer.name}")
+            raise MisfitError(f"its graph does not show how {layer.name} would change")
     return replace(defined, input_shape=after.input_shape, layers=layers)

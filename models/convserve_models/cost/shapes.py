@@ -1,7 +1,7 @@
 """An ONNX graph with the shape of every tensor, found without running it or reading its weights.
 
-ONNX's whole-graph inference gives up at a computed Reshape before opset 14, and passes layers
-that don't fit their input. So this goes node by node, and works out the few values that matter.
+ONNX's whole-graph inference gives up at a computed Reshape before opset 14, and accepts layers that
+don't fit their input. This module goes node by node, and evaluates the values that affect shapes.
 """
 
 from math import prod
@@ -34,8 +34,8 @@ def read_model(path: Path) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not model.graph.node:
         raise ModelError(
-            f"{path} is not an ONNX model, or is cut short. Copy it again; or, if it is a PyTorch "
-            "checkpoint, make a bundle of it with `convserve export`."
+            f"{path} is not an ONNX model, or is truncated. Copy it again. If it is a PyTorch "
+            "checkpoint, first convert it to a bundle with `convserve export`."
         )
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
@@ -49,7 +49,7 @@ def label(node: NodeProto) -> str:
 
 
 class ShapedGraph:
-    """A graph with one input, at its own size or at `size`. A free batch size is taken as 1."""
+    """A graph with one input, at its own size or at `size`. A dynamic batch size is set to 1."""
 
     def __init__(self, model: onnx.ModelProto, path: Path, size: Size | None = None) -> None:
         self.model, self.path = model, path
@@ -58,7 +58,7 @@ class ShapedGraph:
         for node in model.graph.node:
             if node.op_type == "Constant" and "value" in (given := attributes(node)):
                 self.stored[node.output[0]] = given["value"]
-            elif node.domain != "ai.onnx.ml":  # These only put labels to the answer.
+            elif node.domain != "ai.onnx.ml":  # These only attach labels to the output.
                 self.nodes.append(node)
         self._opsets = {o.domain.removeprefix("ai.onnx"): o.version for o in model.opset_import}
         if self._opsets.get("", 0) < _OLDEST_OPSET:
@@ -88,7 +88,7 @@ class ShapedGraph:
         return helper.tensor_dtype_to_np_dtype(self.types[tensor].tensor_type.elem_type)
 
     def value(self, tensor: str) -> NDArray[Any]:
-        """Of a tensor that does not depend on the pixels."""
+        """Evaluates a tensor that does not depend on the pixels."""
         if tensor not in self._values:
             self._values[tensor] = self._evaluate(tensor)
         return self._values[tensor]
@@ -101,28 +101,30 @@ class ShapedGraph:
         inputs = [value for value in self.model.graph.input if value.name not in self.stored]
         if len(inputs) != 1:
             raise ModelError(
-                f"{self.path} has {len(inputs)} inputs. Export it with the images as its only one."
+                f"{self.path} has {len(inputs)} inputs. Export it with the images as its only "
+                "input."
             )
         declared = inputs[0].type.tensor_type
-        batch, *image = [max(dim.dim_value, 0) for dim in declared.shape.dim] or [0]  # 0 is free.
-        is_picture = len(image) == 3
-        first = is_picture and (image[0] in _USUAL_CHANNELS or image[2] not in _USUAL_CHANNELS)
+        # Zero stands for a dynamic size.
+        batch, *image = [max(dim.dim_value, 0) for dim in declared.shape.dim] or [0]
+        is_image = len(image) == 3
+        first = is_image and (image[0] in _USUAL_CHANNELS or image[2] not in _USUAL_CHANNELS)
         if first:
             image = [*image[1:], image[0]]
-        if size and not is_picture:
+        if size and not is_image:
             raise MisfitError("its input has no height and width")
         image[:2] = size or image[:2]
         if not image or 0 in image:
-            sizable = is_picture and image[2]
-            cure = "Give one, such as --size 224" if sizable else "Export it with a fixed shape"
-            raise ModelError(f"{self.path} leaves the size of its input open. {cure}.")
+            sizable = is_image and image[2]
+            remedy = "Give one, as in --size 224" if sizable else "Export it with one"
+            raise ModelError(f"{self.path} has no fixed input size. {remedy}.")
         dims = [batch or 1, *([image[2], *image[:2]] if first else image)]
         return helper.make_tensor_value_info(inputs[0].name, declared.elem_type, dims), tuple(image)
 
     def _infer(self, node: NodeProto) -> None:
         inputs = [name for name in node.input if name]
         if missing := [name for name in inputs if name not in self.types]:
-            raise self._unknown(node, f"nothing before it makes its input {missing[0]}")
+            raise self._unknown(node, f"no earlier node produces its input {missing[0]}")
         version = self._opsets.get(node.domain, 0)
         if not onnx.defs.has(node.op_type, version, node.domain):
             raise self._unknown(node, "it is not a standard ONNX operator")
@@ -168,13 +170,13 @@ class ShapedGraph:
 
         inputs = {name: self.value(name) for name in node.input if name}
         graph = helper.make_graph([node], "", [], [onnx.ValueInfoProto(name=tensor)])
-        # It lacks the older Q and DQ, of which the newest are supersets.
+        # The evaluator lacks the older versions of these, but the newest are supersets of them.
         newest = node.op_type in ("QuantizeLinear", "DequantizeLinear")
         opsets = {"": onnx.defs.onnx_opset_version()} if newest else self._opsets
         try:
             (value,) = ReferenceEvaluator(graph, opsets).run(None, inputs)
         except RuntimeError as error:
-            raise self._unknown(node, "onnx can't work out its value") from error
+            raise self._unknown(node, "onnx can't compute its value") from error
         return np.asarray(value)
 
     def _read(self, tensor: TensorProto) -> NDArray[Any]:
@@ -189,16 +191,18 @@ class ShapedGraph:
     def _check_reshape(self, node: NodeProto) -> None:
         source, target = self.shape(node.input[0]), self.value(node.input[1]).tolist()
         fixed = prod(side or prod(source[axis : axis + 1]) for axis, side in enumerate(target))
-        if fixed > 0 or prod(source) % (fixed or 1):  # It is negative where one side is free.
+        if fixed > 0 or prod(source) % (fixed or 1):  # It is negative if one size is -1.
             check_fit(label(node), takes=abs(fixed), gets=prod(source))
 
     def _check_outputs(self) -> None:
-        """A Reshape to [-1, n] turns a larger image into several."""
+        """Catches a Reshape to [-1, n] that silently turns a larger image into several."""
         for output in self.model.graph.output:
             shape = self.shape(output.name) if output.name in self.types else ()
             if len(shape) == 2 and shape[0] != self.batch:
                 times = shape[0] / self.batch
-                raise MisfitError(f"its dense head would get {times:g} times the values it takes")
+                raise MisfitError(
+                    f"its dense head would get {times:g} times as many values as it takes"
+                )
 
     def _unknown(self, node: NodeProto, cause: str) -> ModelError:
         return ModelError(

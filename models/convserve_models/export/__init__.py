@@ -1,4 +1,4 @@
-"""Writing a classifier as a checked bundle. Only its sources need torch."""
+"""Exports a classifier as a bundle, and checks it. Only the modules in `sources` need torch."""
 
 import copy
 import dataclasses
@@ -63,16 +63,19 @@ def export_module(
     min_top1: float | None = None,
     force: bool = False,
 ) -> Manifest:
-    """`convserve export` for a module in memory. It works on a copy, so yours is not changed.
+    """Exports a module in memory, as `convserve export` does. The module itself is not changed.
 
-    `preprocess` is a preset's name or a recipe. The manifest's `variants` say whether int8 was
-    kept. Raises ModelError, and writes nothing, if the bundle would not answer as the module does.
+    `preprocess` is a preset's name or a Preprocessing. The returned manifest's `variants` show
+    whether int8 was kept. If the bundle's answers would differ from the module's, this raises
+    ModelError and writes nothing.
     """
     from convserve_models.export.sources.own_code import module_classifier
 
     title = type(module).__name__
-    preset, known = (preprocess, None) if isinstance(preprocess, str) else (None, preprocess)
-    recipe = PreprocessingOptions(preset=preset).resolve(known, title)
+    if isinstance(preprocess, str):
+        recipe = PreprocessingOptions(preset=preprocess).resolve(None, title)
+    else:
+        recipe = PreprocessingOptions().resolve(preprocess, title)
     try:
         export_bundle(
             module_classifier(copy.deepcopy(module), recipe, SourceOptions(labels=labels), title),
@@ -108,30 +111,35 @@ def export_bundle(
     needs_int8: bool = False,
     replace: bool = False,
 ) -> Int8Recipe | None:
-    """Returns the int8 recipe that passed the gate, if any did, even if it proved too slow."""
+    """Returns the int8 recipe that passed the gate, if any, even if it was too slow to keep."""
     if not re.match(NAME_PATTERN, name):
-        raise ModelError(f"{name!r} can't be a model's name. Give a --name. {NAME_RULE}")
+        raise ModelError(f"{name!r} is not a valid model name. Choose one with --name. {NAME_RULE}")
     if min_speedup is None:  # A stored recipe was timed when it was made.
         min_speedup = MIN_SPEEDUP if calibrate else 0
     if head not in (None, *HEADS):
-        raise ModelError(f"The head is {' or '.join(HEADS)}, not {head!r}.")
-    if draft and not calibrate and not (draft == ZOO_DRAFT and classifier.draft_file):
-        raise ModelError("--draft needs --calibrate IMAGE_DIR, to choose when the draft answers.")
+        raise ModelError(f"The head must be {' or '.join(HEADS)}, not {head!r}.")
+    for option, share in (("--min-agreement", min_agreement), ("--min-top1", min_top1)):
+        if share is not None and not 0 <= share <= 1:
+            raise ModelError(f"{option} must be a share from 0 to 1, not {share:g}.")
+    # The stored threshold is only valid for the zoo's own draft, not for a bundle of that name.
+    stored = classifier.draft_file and draft == ZOO_DRAFT and not is_bundle(Path(ZOO_DRAFT))
+    if draft and not calibrate and not stored:
+        raise ModelError("--draft needs --calibrate IMAGE_DIR, to choose the draft's threshold.")
     preprocessing = classifier.preprocessing
     with staged(out, replace) as folder, tempfile.TemporaryDirectory() as scratch:
-        progress.say(f"Exporting {name} (weights' licence: {classifier.source.licence}).")
+        progress.say(f"Exporting {name} (license of the weights: {classifier.source.licence}).")
         progress.say(f"Preprocessing: {as_options(preprocessing, classifier.bgr)}")
-        model, names = classifier.network.to_onnx(preprocessing), classifier.labels
-        last_step = make_plain(model, len(names), classifier.bgr)
-        writer = BundleWriter(
-            folder, classifier, choose_head(head, classifier.head, last_step, len(names), progress)
-        )
+        labels = classifier.labels
+        model = classifier.network.to_onnx(preprocessing)
+        last_step = make_plain(model, len(labels), classifier.bgr)
+        head = choose_head(head, classifier.head, last_step, len(labels), progress)
+        writer = BundleWriter(folder, classifier, head)
         small = _open_draft(draft, writer, Path(scratch), progress) if draft else None
         samples = calibrate and split_samples(
-            calibrate, preprocessing, names, writer.head, progress
+            calibrate, preprocessing, labels, writer.head, progress
         )
         if min_top1 is not None and not (samples and samples.labels is not None):
-            raise ModelError("--min-top1 needs labelled images, given as --calibrate.")
+            raise ModelError("--min-top1 needs labeled images. Give them with --calibrate.")
         writer.add("fp32", model)
         distance = check_against_source(writer, last_step)
         progress.say(
@@ -149,26 +157,23 @@ def export_bundle(
             recipe = add_calibrated(writer, model, samples, fp32, min_agreement, progress)
             if needs_int8 and not recipe:
                 raise ModelError(
-                    "No int8 variant passed the gate, so nothing was written. Try more images, "
-                    "like those that the network was trained on, or a lower --min-agreement. For a "
+                    "No int8 variant passed the accuracy gate, so nothing was written. Try more "
+                    "images that resemble the training data, or a lower --min-agreement. For a "
                     "bundle without int8, leave out --calibrate."
                 )
-        elif classifier.int8_recipe_file and writer.head_name == "softmax":  # As it was gated.
+        elif classifier.int8_recipe_file and writer.head_name == "softmax":
+            # Stored recipes passed the gate with a softmax head, so they are not valid for others.
             recipe = add_from_recipe(writer, model, classifier.int8_recipe_file, progress)
         if recipe:
             keep_if_faster(writer, min_speedup, progress)
 
         if samples and small:
-            least = max(min_speedup, min_draft_speedup)
-            if choice := choose_draft(writer, small, samples, fp32, min_agreement, least, progress):
+            speedup = max(min_speedup, min_draft_speedup)
+            choice = choose_draft(writer, small, samples, fp32, min_agreement, speedup, progress)
+            if choice:
                 add_draft(writer, small, choice)
-        elif not samples and classifier.draft_file and "int8" in writer.variants:
-            try:
-                small = small or _open_draft(ZOO_DRAFT, writer, Path(scratch), progress)
-            except ModelError as error:
-                progress.say(f"No draft: {error}")
-            else:
-                add_stored_draft(writer, small, classifier.draft_file, progress)
+        elif not samples and classifier.draft_file:
+            _add_zoo_draft(writer, small, classifier.draft_file, Path(scratch), progress)
         classifier.network.record_layers(preprocessing, folder)
         writer.finish(name)
     parts = [*writer.variants, *(["draft"] if writer.draft else [])]
@@ -176,21 +181,43 @@ def export_bundle(
     return recipe
 
 
-def _open_draft(draft: str, writer: BundleWriter, scratch: Path, progress: Progress) -> Bundle:
-    """A bundle, or a zoo model, which is exported into `scratch`."""
-    if not is_bundle(folder := Path(draft)):
-        if draft not in ZOO:
-            raise ModelError(
-                f"The draft {draft!r} is not a bundle or a zoo model ({', '.join(ZOO)}). Export "
-                "the small network first, and give its folder."
-            )
-        require("export")
-        from convserve_models.export.sources.zoo import zoo_classifier
+def _add_zoo_draft(
+    writer: BundleWriter, small: Bundle | None, file: Path, scratch: Path, progress: Progress
+) -> None:
+    """Adds the zoo's draft with the threshold in `file`. `small` is that draft, if already open."""
+    if "int8" not in writer.variants:
+        progress.say("No draft: its stored threshold is only valid with the int8 variant.")
+        return
+    try:
+        small = small or _export_zoo_model(ZOO_DRAFT, scratch, progress)
+        check_fits(small, writer.classifier, writer.head_name)
+    except ModelError as error:
+        progress.say(f"No draft: {error}")
+    else:
+        add_stored_draft(writer, small, file, progress)
 
-        progress.say(f"Exporting {draft}, as the draft.")
-        small = zoo_classifier(draft, SourceOptions(), Progress())
-        export_bundle(
-            dataclasses.replace(small, draft_file=None), folder := scratch, Progress(), name=draft
+
+def _open_draft(draft: str, writer: BundleWriter, scratch: Path, progress: Progress) -> Bundle:
+    """`draft` is a bundle's folder, or else a zoo name, which is exported into `scratch`."""
+    if is_bundle(Path(draft)):
+        small = Bundle.open(Path(draft))
+    elif draft in ZOO:
+        small = _export_zoo_model(draft, scratch, progress)
+    else:
+        raise ModelError(
+            f"The draft {draft!r} is not a bundle or a zoo model ({', '.join(ZOO)}). Export the "
+            "small network first, and give its folder."
         )
-    check_fits(bundle := Bundle.open(folder), writer.classifier, writer.head_name)
-    return bundle
+    check_fits(small, writer.classifier, writer.head_name)
+    return small
+
+
+def _export_zoo_model(name: str, out: Path, progress: Progress) -> Bundle:
+    """Exports a zoo model for use as a draft, so without a draft of its own."""
+    require("export")
+    from convserve_models.export.sources.zoo import zoo_classifier
+
+    progress.say(f"Exporting {name} as the draft.")
+    classifier = zoo_classifier(name, SourceOptions(), Progress())
+    export_bundle(dataclasses.replace(classifier, draft_file=None), out, Progress(), name=name)
+    return Bundle.open(out)

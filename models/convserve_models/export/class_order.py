@@ -1,6 +1,7 @@
-"""The order of an ImageFolder's classes, on which timm and torchvision disagree."""
+"""Finds the order of an ImageFolder's classes, which timm and torchvision sort differently."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +15,16 @@ from convserve_models.progress import Progress
 from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.images import find_images
 
-_PICTURES = 60
+_MAX_IMAGES = 60
 
 
 def with_trained_order(classifier: Classifier, folder: Path, progress: Progress) -> Classifier:
-    """Takes a classifier whose labels are `folder`'s subfolders, in torchvision's order."""
-    usual, timms = classifier.labels, sorted(classifier.labels, key=_timm_key)
+    """Reorders the labels if the network learned timm's order.
+
+    The classifier's labels must be the subfolders of `folder`, in torchvision's order.
+    """
+    usual = classifier.labels
+    timms = sorted(usual, key=_timm_key)
     if not (moved := [name for name, other in zip(usual, timms, strict=True) if name != other]):
         return classifier
     answers = list(_answers(classifier, folder, moved))
@@ -30,9 +35,9 @@ def with_trained_order(classifier: Classifier, folder: Path, progress: Progress)
     if 2 * most > len(answers) and most > 2 * least:
         owner, order = ("timm", timms) if for_timms > for_usual else ("torchvision", usual)
         progress.say(
-            f"timm and torchvision number the folders of {folder} differently. Taking {owner}'s "
-            f"order, in which the network gets {most} of {len(answers)} pictures right, against "
-            f"{least} in the other."
+            f"timm and torchvision number the folders of {folder} differently. Using {owner}'s "
+            f"order, in which the network classifies {most} of {len(answers)} images correctly, "
+            f"against {least} in the other order."
         )
         return dataclasses.replace(classifier, labels=order)
 
@@ -42,7 +47,7 @@ def with_trained_order(classifier: Classifier, folder: Path, progress: Progress)
         f"has {', '.join(usual[first : first + 6])}."
     )
     problem = (
-        f"timm and torchvision number the folders of {folder} differently, and its pictures don't "
+        f"timm and torchvision number the folders of {folder} differently, and its images don't "
         f"show which order the network learned. {orders}"
     )
     if classifier.from_timm:
@@ -50,7 +55,9 @@ def with_trained_order(classifier: Classifier, folder: Path, progress: Progress)
             f"{problem} Check the preprocessing, or give --labels a file with one name on each "
             "line, in class order."
         )
-    progress.say(f"{problem} Taking torchvision's. For another, give --labels a file of names.")
+    progress.say(
+        f"{problem} Using torchvision's order. For a different one, give --labels a file of names."
+    )
     return classifier
 
 
@@ -59,12 +66,13 @@ def _timm_key(name: str) -> list[int | str]:
 
 
 def _answers(classifier: Classifier, folder: Path, names: list[str]) -> Iterator[tuple[str, int]]:
-    """A few pictures' folders, each with the class that the network gives."""
-    recipe, names = classifier.preprocessing, names[:: -(-len(names) // _PICTURES)]
+    """Runs a sample of the images, and yields each one's folder name and predicted class."""
+    recipe = classifier.preprocessing
+    names = names[:: math.ceil(len(names) / _MAX_IMAGES)]
     for name in names:
         try:
-            for file in find_images(folder / name)[: _PICTURES // len(names)]:
+            for file in find_images(folder / name)[: _MAX_IMAGES // len(names)]:
                 (image,) = normalised(prepare(Path(file).read_bytes(), recipe)[np.newaxis], recipe)
                 yield name, int(classifier.scores(image).argmax())
         except (DatasetError, ImageError, OSError):
-            continue  # The other folders may settle it.
+            continue  # The other folders may be enough to decide.

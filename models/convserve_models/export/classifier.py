@@ -1,4 +1,4 @@
-"""What is to be exported: a network, with the preprocessing and labels of its weights."""
+"""The input to export: a network, with the preprocessing and labels of its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,8 @@ import onnx
 
 from convserve_models.bundle import sha256_of
 from convserve_models.bundle.manifest import HeadName, Preprocessing, Provenance
-from convserve_models.errors import ModelError, summary
+from convserve_models.cost.layers import sides
+from convserve_models.errors import ModelError, first_few, summary
 from convserve_models.export.preprocessing import PreprocessingOptions
 from convserve_models.inference.session import Floats
 
@@ -19,24 +20,24 @@ USUAL_ADVICE = "Look for randomness, or for steps that depend on the batch size 
 
 
 class Network(Protocol):
-    """Takes normalised floats, [batch, channels, height, width]."""
+    """A source network. It takes normalized floats, [batch, channels, height, width]."""
 
     @property
     def reference(self) -> str:
-        """What gives the answers of `run`, for messages."""
+        """The name that messages use for whatever computes `run`, such as "PyTorch"."""
 
     @property
     def advice(self) -> str:
-        """What to do if the exported network does not give those answers."""
+        """What the user can do if the exported network's output differs from that of `run`."""
 
     def run(self, image: Floats) -> Floats:
-        """The source's own answer for a batch of one."""
+        """Returns the source's own output for a batch of one image."""
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
-        """For any batch size, with one output, and one input named "input"."""
+        """Returns a graph for any batch size, with one output and one input named "input"."""
 
     def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
-        """Writes what `inspect` could not learn from the graph, where that is known."""
+        """Writes layers.json, if the source knows more about its layers than the graph shows."""
 
 
 @dataclass(frozen=True)
@@ -45,21 +46,21 @@ class Classifier:
     preprocessing: Preprocessing
     labels: list[str]
     source: Provenance
-    bgr: bool = False  # The network takes blue first. The bundle takes RGB all the same.
-    head: HeadName | None = None  # As the source's own configuration states it.
-    from_timm: bool = False  # So it may have learned folders in timm's order.
-    # Both were made for these very weights and this preprocessing.
+    bgr: bool = False  # The network takes BGR. The bundle still takes RGB.
+    head: HeadName | None = None  # The head that the source's configuration specifies, if any.
+    from_timm: bool = False  # If so, its classes may be in timm's folder order.
+    # These are set only if they were made for exactly these weights and this preprocessing.
     int8_recipe_file: Path | None = None
     draft_file: Path | None = None
 
     def scores(self, image: Floats) -> Floats:
-        """The source's own answer for one normalised RGB image."""
+        """Returns the source's own output for one normalized RGB image."""
         return self.network.run((image[::-1].copy() if self.bgr else image)[np.newaxis]).ravel()
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
-    """What the user says about a model, beside its name."""
+    """The user's options for loading a model."""
 
     weights: Path | None = None
     weights_key: str = ""
@@ -73,14 +74,14 @@ class SourceOptions:
         source: Provenance,
         known_labels: Sequence[str] | None = None,
     ) -> Classifier:
-        """Tries the network on one image, which shows how many classes it has."""
+        """Runs the network on one image to count its classes, and checks the label count."""
         classes = _count_classes(network, recipe)
         labels = known_labels if self.labels is None else self.labels
         names = [str(name) for name in (range(classes) if labels is None else labels)]
         if len(names) != classes:
             raise ModelError(
-                f"There are {len(names)} labels, and the network has {classes} classes. Give one "
-                f"name for each class, in class order. They start with {str(names[:3])[:200]}."
+                f"There are {len(names)} labels ({first_few(names)[:200] or 'none'}), but the "
+                f"network has {classes} classes. Give one name for each class, in class order."
             )
         return Classifier(network, recipe, names, source, self.preprocessing.bgr)
 
@@ -104,7 +105,7 @@ def _count_classes(network: Network, recipe: Preprocessing) -> int:
         ) from error
     if not scores.size or scores.size not in (1, *scores.shape):
         raise ModelError(
-            f"The network gives values of shape {list(scores.shape)} for one image. convserve "
-            "serves classifiers, which give one score for each class."
+            f"The network's output for one image has the shape {sides(scores.shape)}. convserve "
+            "serves only classifiers, which give one score for each class."
         )
     return scores.size

@@ -1,4 +1,4 @@
-"""Putting a bundle in place, so that readers see all of it or no bundle at all."""
+"""Moves a finished bundle into place, so that readers never see a partial one."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _SCRATCH = ".partial-"
 def check_destination(out: Path, replace: bool) -> None:
     if is_bundle(out):
         if not replace:
-            raise ModelError(f"{out} already holds a bundle. Add --force to replace it.")
+            raise ModelError(f"{out} already contains a bundle. Add --force to replace it.")
     elif out.exists() and (not out.is_dir() or any(p.name[0] != "." for p in out.iterdir())):
         raise ModelError(
             f"{out} exists and is not an empty folder or a bundle. Give --out a new folder."
@@ -44,10 +44,10 @@ def staged(out: Path, replace: bool) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _scratch_in(parent: Path) -> Iterator[Path]:
-    """It is locked for as long as it is in use, so one that is not was left by a killed export."""
+    """Yields a locked scratch folder. Unlocked ones, which killed exports leave, are removed."""
     stage = parent / f"{_SCRATCH}{uuid.uuid4().hex}"
     with contextlib.ExitStack() as in_use:
-        with _locked(parent):  # No other is then between making and locking its own.
+        with _locked(parent):  # So that no other export has a folder that is not yet locked.
             for other in parent.glob(f"{_SCRATCH}*"):
                 with _locked(other, wait=False) as abandoned:
                     if abandoned:
@@ -64,7 +64,7 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         try:
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            import fcntl  # Windows has none, and has failed by now.
+            import fcntl  # Windows has no fcntl, but os.open has already failed there.
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError:
@@ -75,7 +75,7 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 
 
 def _move_files(stage: Path, out: Path) -> None:
-    """The manifest makes a folder a bundle, so it goes first and comes back last."""
+    """The manifest marks a folder as a bundle, so it is removed first and added last."""
     if is_bundle(out):
         old_files: list[str] = []  # Files that the old manifest does not list are the user's.
         with contextlib.suppress(ModelError):

@@ -1,4 +1,4 @@
-"""Adding a draft network to a bundle: from images, or with a threshold that was chosen earlier."""
+"""Adds a draft network to a bundle, with a threshold that is chosen on images or was stored."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from convserve_models.bundle.manifest import Draft, DraftChoice, HeadName
 from convserve_models.bundle.verdict import describe_draft
 from convserve_models.errors import ModelError
 from convserve_models.export.classifier import Classifier
-from convserve_models.export.gate import ATTEMPTS, DEFAULT_AGREEMENT, judge
+from convserve_models.export.gate import ATTEMPTS, DEFAULT_AGREEMENT, run_gate
 from convserve_models.export.samples import MIN_HELD_OUT, Sample, Samples
 from convserve_models.export.timing import milliseconds
 from convserve_models.export.writer import BundleWriter, synthetic_images
@@ -35,24 +35,31 @@ class _Answers(NamedTuple):
 
 
 def check_fits(small: Bundle, classifier: Classifier, head: HeadName) -> None:
-    theirs, ours = small.manifest.labels, classifier.labels
+    """Raises ModelError unless the draft has the model's classes, head and channels."""
+    draft_labels = small.manifest.labels
     problem = f"{small.manifest.name} can't be the draft"
-    if len(theirs) != len(ours):
+    if len(draft_labels) != len(classifier.labels):
         raise ModelError(
-            f"{problem}: it has {len(theirs)} classes, and the model has {len(ours)}. Train a "
-            "small network on the same classes."
+            f"{problem}: it has {len(draft_labels)} classes, and the model has "
+            f"{len(classifier.labels)}. Train a small network on the same classes."
         )
-    for number, (their, our) in enumerate(zip(theirs, ours, strict=True)):
-        if their != our:
+    for number, (theirs, ours) in enumerate(zip(draft_labels, classifier.labels, strict=True)):
+        if theirs != ours:
             raise ModelError(
-                f"{problem}: its class {number} is {their!r}, and the model's is {our!r}. Both "
-                "need the same classes, in the same order. If they have, give both the same "
-                "--labels."
+                f"{problem}: its class {number} is {theirs!r}, and the model's is {ours!r}. Both "
+                "need the same classes in the same order. If only the names differ, export both "
+                "with the same --labels."
             )
     if small.manifest.head != head:
-        raise ModelError(f"{problem}: its head is a {small.manifest.head}. Check each --head.")
+        raise ModelError(
+            f"{problem}: its head is a {small.manifest.head}, and the model's is a {head}. Export "
+            "both with the same --head."
+        )
     if small.manifest.preprocessing.channels != classifier.preprocessing.channels:
-        raise ModelError(f"{problem}: one of the two takes grey pictures, and the other colour.")
+        raise ModelError(
+            f"{problem}: one network takes grayscale images, and the other takes color. Both need "
+            "the same --channels."
+        )
 
 
 def choose_draft(
@@ -64,45 +71,49 @@ def choose_draft(
     min_speedup: float,
     progress: Progress,
 ) -> DraftChoice | None:
-    """Picks thresholds on half of the images, and judges on the rest.
+    """Chooses thresholds on half of the images, and checks them at the gate on the rest.
 
-    `fp32` has the answers for the held-out images.
+    `fp32` has FP32's outputs for the held-out images. Returns None if the draft fails or is slow.
     """
-    head, real = writer.head, writer.predictor(_fast(writer.variants))
-    recipes = writer.classifier.preprocessing, small.manifest.preprocessing
+    head = writer.head
+    main = writer.predictor(_fastest_on_cpu(writer.variants))
     draft = _predictor(small, usable_cores())
 
     def answers(threshold: float, images: Iterable[Sample]) -> _Answers:
-        return _run(DraftedPredictor.of(real, recipes[0], draft, recipes[1], threshold), images)
+        both = DraftedPredictor.of(
+            main, writer.classifier.preprocessing, draft, small.manifest.preprocessing, threshold
+        )
+        return _run(both, images)
 
     spare = len(samples.held_out) - MIN_HELD_OUT
     split = min(spare, (len(samples.held_out) - len(samples.calibration)) // 2)
-    picking, judging = samples.calibration + samples.held_out[:split], samples.held_out[split:]
+    choosing = samples.calibration + samples.held_out[:split]
+    checking = samples.held_out[split:]
     exact = writer.outputs("fp32", samples.calibration)[LOGITS]
     reference = {LOGITS: np.concatenate([exact, fp32[LOGITS][:split]])}
-    drafts = answers(-math.inf, progress.track(picking, "Trying the draft")).outputs
+    drafts = answers(-math.inf, progress.track(choosing, "Trying the draft")).outputs
     thresholds = _thresholds(
         head.certainty(drafts),
         head.agreement(drafts, reference),
-        head.agreement(writer.outputs(real.precision, picking), reference),
+        head.agreement(writer.outputs(main.precision, choosing), reference),
         DEFAULT_AGREEMENT if min_agreement is None else min_agreement,
     )
 
     labels = None if samples.labels is None else samples.labels[split:]
     reference = {LOGITS: fp32[LOGITS][split:]}
     for threshold in thresholds:
-        outputs, passed_on = answers(threshold, progress.track(judging, "Checking the draft"))
-        gate, failure = judge(head, reference, outputs, labels, min_agreement)
+        outputs, passed_on = answers(threshold, progress.track(checking, "Checking the draft"))
+        gate, failure = run_gate(head, reference, outputs, labels, min_agreement)
         choice = DraftChoice(threshold=threshold, passed_on=passed_on, gate=gate)
         title = f"The draft {small.manifest.name}, at a threshold of {threshold:g},"
         if failure:
             progress.say(f"{title} fails: {failure}. It {describe_draft(choice)}.")
             continue
         progress.say(f"{title} passes. It {describe_draft(choice)}.")
-        return choice if _pays(writer, small, choice, min_speedup, progress) else None
+        return choice if _is_fast_enough(writer, small, choice, min_speedup, progress) else None
     progress.say(
-        "No draft: it is too often sure of another answer than the model's. Try more images, a "
-        "better draft or a lower --min-agreement."
+        "No draft: it is too often confident of an answer that differs from the model's. Try more "
+        "images, a better draft or a lower --min-agreement."
     )
     return None
 
@@ -110,21 +121,22 @@ def choose_draft(
 def _thresholds(
     certainty: Floats,
     draft_agrees: NDArray[np.bool_],
-    real_agrees: NDArray[np.bool_],
-    least_agreement: float,
+    main_agrees: NDArray[np.bool_],
+    min_agreement: float,
 ) -> list[float]:
-    """The lowest at which agreement is one standard error above what is asked, then two, and so on.
+    """The lowest thresholds at which agreement is 1, 2, ... standard errors above the minimum.
 
-    A threshold that only just passed here would fail on half of all other samples.
+    A threshold that only just passed on these images would fail on half of all other samples.
     """
-    order, images = np.argsort(-certainty), len(certainty)
-    # The draft takes the surest picture, then the two surest, and so on.
-    changes = np.cumsum(draft_agrees[order].astype(int) - real_agrees[order])
-    agreement = (real_agrees.sum() + changes) / images
-    error = math.sqrt(least_agreement * (1 - least_agreement) / images)
+    order = np.argsort(-certainty)
+    images = len(certainty)
+    # The agreement if the draft answers its most confident image, its two most confident, etc.
+    changes = np.cumsum(draft_agrees[order].astype(int) - main_agrees[order])
+    agreement = (main_agrees.sum() + changes) / images
+    error = math.sqrt(min_agreement * (1 - min_agreement) / images)
     thresholds = set()
     for margin in range(1, ATTEMPTS + 1):
-        enough = agreement >= min(least_agreement + margin * error, real_agrees.mean())
+        enough = agreement >= min(min_agreement + margin * error, main_agrees.mean())
         if enough.any():
             thresholds.add(float(f"{certainty[order][enough].min():.3g}"))
     return sorted(thresholds)
@@ -141,24 +153,27 @@ def _run(predictor: Predictor, samples: Iterable[Sample]) -> _Answers:
     return _Answers({LOGITS: np.array(logits)}, passed_on)
 
 
-def _pays(
-    writer: BundleWriter, small: Bundle, choice: DraftChoice, least: float, progress: Progress
+def _is_fast_enough(
+    writer: BundleWriter, small: Bundle, choice: DraftChoice, min_speedup: float, progress: Progress
 ) -> bool:
-    networks = (
-        (writer.predictor(_fast(writer.variants), threads=1), writer.classifier.preprocessing),
-        (_predictor(small, cores=1), small.manifest.preprocessing),
+    main = writer.predictor(_fastest_on_cpu(writer.variants), threads=1)
+    draft = _predictor(small, cores=1)
+    main_ms, draft_ms = milliseconds(
+        functools.partial(main.run, synthetic_images(1, writer.classifier.preprocessing)),
+        functools.partial(draft.run, synthetic_images(1, small.manifest.preprocessing)),
     )
-    real, draft = milliseconds(
-        *(functools.partial(each.run, synthetic_images(1, recipe)) for each, recipe in networks)
-    )
-    together = draft + real * choice.passed_on / choice.gate.images
+    together_ms = draft_ms + main_ms * choice.passed_on / choice.gate.images
+    speedup = main_ms / together_ms
     progress.say(
-        f"The draft gives a speed-up of {real / together:.2f}x ({together:.3g} ms against "
-        f"{real:.3g} ms an image on one core here, without decoding)."
+        f"The draft gives a speed-up of {speedup:.2f}x ({together_ms:.3g} ms per image instead of "
+        f"{main_ms:.3g} ms, on one core of this machine and without decoding)."
     )
-    if real / together < least:
-        progress.say(f"No draft: it has to reach {least:g}x. Try a smaller or a better one.")
-    return real / together >= least
+    if speedup < min_speedup:
+        progress.say(
+            f"No draft: its speed-up has to reach {min_speedup:g}x. Try a smaller or more accurate "
+            "draft, or a lower --min-speedup."
+        )
+    return speedup >= min_speedup
 
 
 def add_stored_draft(writer: BundleWriter, small: Bundle, file: Path, progress: Progress) -> None:
@@ -171,7 +186,8 @@ def add_stored_draft(writer: BundleWriter, small: Bundle, file: Path, progress: 
 
 def add_draft(writer: BundleWriter, small: Bundle, choice: DraftChoice) -> None:
     """Copies the small network's fastest CPU variant into the bundle."""
-    manifest, precision = small.manifest, _fast(small.manifest.variants)
+    manifest = small.manifest
+    precision = _fastest_on_cpu(manifest.variants)
     variant = manifest.variants[precision]
     writer.draft = draft = Draft(
         name=manifest.name,
@@ -195,7 +211,7 @@ def add_draft(writer: BundleWriter, small: Bundle, choice: DraftChoice) -> None:
     np.save(writer.folder / draft.known_logits, small.known_logits[precision])
 
 
-def _fast(variants: Container[str]) -> str:
+def _fastest_on_cpu(variants: Container[str]) -> str:
     return "int8" if "int8" in variants else "fp32"
 
 

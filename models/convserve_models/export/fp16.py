@@ -1,4 +1,4 @@
-"""Adding the fp16 variant, for GPUs: a graph that casts the FP32 weights file as it loads."""
+"""Adds the fp16 variant for GPUs, which is a graph that casts the FP32 weights as it loads."""
 
 import numpy as np
 import onnx
@@ -12,12 +12,12 @@ from convserve_models.inference.session import LOGITS
 from convserve_models.progress import Progress
 
 _IMAGES = 4
-# Real pictures may drive a layer harder than the synthetic ones do.
+# The margin is there because real images may give larger activations than synthetic ones.
 _LARGEST_ACTIVATION = float(np.finfo(np.float16).max) / 8
 
 
 def add_fp16(writer: BundleWriter, progress: Progress) -> None:
-    """The CPU can show overflow and rounded weights. A server checks its own GPU's answers."""
+    """Checks for overflow and rounding errors on the CPU. A server checks its own GPU later."""
     plain = onnx.load(writer.folder / writer.variants["fp32"].plain_graph, load_external_data=False)
     layers = [node.output[0] for node in plain.graph.node]
     writer.add_graphs("fp16", _halved(plain), weights=writer.variants["fp32"].weights)
@@ -27,16 +27,21 @@ def add_fp16(writer: BundleWriter, progress: Progress) -> None:
     try:
         outputs = writer.predictor("fp16", outputs=layers).run(pixels)
     except ModelError:
-        progress.say("No fp16 variant: some of the network's operators take only FP32.")
+        progress.say("No fp16 variant: some of the network's operators support only FP32.")
         writer.remove("fp16")
         return
     peak = np.max([np.abs(v.astype(np.float32)).max(initial=0) for v in outputs.values()])
-    distance, allowed = logit_distance(outputs[LOGITS], reference), TOLERANCES["fp16"] / 2
+    distance = logit_distance(outputs[LOGITS], reference)
+    allowed = TOLERANCES["fp16"] / 2
     if not peak <= _LARGEST_ACTIVATION:
-        progress.say(f"No fp16 variant: activations reach {peak:.3g}, too near its limit of 65504.")
+        progress.say(
+            f"No fp16 variant: activations reach {peak:.3g}, which is too close to fp16's limit of "
+            "65504."
+        )
     elif not distance <= allowed:
         progress.say(
-            f"No fp16 variant: it is {distance:.2g} from FP32, and {allowed:g} is allowed."
+            f"No fp16 variant: its logits differ from FP32's by {distance:.2g}, and only "
+            f"{allowed:g} is allowed."
         )
     else:
         progress.say(
@@ -47,18 +52,19 @@ def add_fp16(writer: BundleWriter, progress: Progress) -> None:
 
 
 def _halved(plain: onnx.ModelProto) -> onnx.ModelProto:
-    """The last layer stays FP32, as fp16's steps between large logits would make false ties."""
-    graph, nodes = plain.graph, []
-    single = {t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT}
-    single.add(graph.input[0].name)
-    others = {tensor.name for tensor in graph.initializer} - single
+    """Converts all but the last layer, where fp16's coarse steps would make large logits tie."""
+    graph = plain.graph
+    nodes = []
+    in_fp32 = {t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT}
+    in_fp32.add(graph.input[0].name)
+    other_types = {tensor.name for tensor in graph.initializer} - in_fp32
     casts = set()
     for node in graph.node:
         last = node.output[0] == graph.output[0].name
         if node.op_type == "Cast" and attribute(node, "to", 0) == TensorProto.FLOAT and not last:
             next(a for a in node.attribute if a.name == "to").i = TensorProto.FLOAT16
         for place, name in enumerate(node.input):
-            if name and name not in others and (name in single) != last:
+            if name and name not in other_types and (name in in_fp32) != last:
                 node.input[place] = cast = f"{name}.{'fp32' if last else 'fp16'}"
                 if cast not in casts:
                     kind = TensorProto.FLOAT if last else TensorProto.FLOAT16

@@ -12,38 +12,40 @@ from convserve_models.inference.session import Outputs
 
 KEPT_TOP1 = 0.99
 DEFAULT_AGREEMENT = 0.95
-ATTEMPTS = 3  # Each gives a poor variant one more chance to pass by luck.
+ATTEMPTS = 3  # Few, because each one gives a poor variant another chance to pass by luck.
 _ONE_SIDED_95 = 1.645
 
 
-def judge(
+def run_gate(
     head: Head, fp32: Outputs, variant: Outputs, labels: Labels | None, min_agreement: float | None
 ) -> tuple[GateResult, str | None]:
-    """The counts, and the reason for failing, if there is one.
+    """Returns the counts, and the reason for failure or None.
 
     The variant must agree with FP32. Labels add a second test, and never relax the first.
     """
     agreeing = head.agreement(variant, fp32)
-    result, failure = GateResult(images=len(agreeing), same_top1=int(agreeing.sum())), None
+    result = GateResult(images=len(agreeing), same_top1=int(agreeing.sum()))
+    failure = None
     if labels is not None:
-        fp32_right, right = head.correct(fp32, labels), head.correct(variant, labels)
+        fp32_correct = head.correct(fp32, labels)
+        correct = head.correct(variant, labels)
         result = replace(
             result,
-            fp32_correct=int(fp32_right.sum()),
-            correct=int(right.sum()),
-            broken=int((fp32_right & ~right).sum()),
+            fp32_correct=int(fp32_correct.sum()),
+            correct=int(correct.sum()),
+            broken=int((fp32_correct & ~correct).sum()),
         )
-        failure = _top1_failure(fp32_right, right)
-    least = DEFAULT_AGREEMENT if min_agreement is None else min_agreement
-    if result.same_top1 / result.images < least:
-        failure = f"it agrees with FP32 on less than the required {least:.1%}"
+        failure = _top1_failure(fp32_correct, correct)
+    required = DEFAULT_AGREEMENT if min_agreement is None else min_agreement
+    if result.same_top1 / result.images < required:
+        failure = f"it agrees with FP32 on less than the required {required:.1%}"
     return result, failure
 
 
-def _top1_failure(fp32_right: NDArray[np.bool_], right: NDArray[np.bool_]) -> str | None:
-    """A paired test: fails if top-1 is under 99% of FP32's by more than the sample's noise."""
-    margins = right - KEPT_TOP1 * fp32_right
+def _top1_failure(fp32_correct: NDArray[np.bool_], correct: NDArray[np.bool_]) -> str | None:
+    """A paired test: fails if top-1 is under 99% of FP32's by more than sampling noise."""
+    margins = correct - KEPT_TOP1 * fp32_correct
     noise = _ONE_SIDED_95 * margins.std(ddof=1) / math.sqrt(len(margins))
     if margins.mean() + noise >= 0:
         return None
-    return f"it keeps less than {KEPT_TOP1:.0%} of FP32's top-1, by more than the sample's noise"
+    return f"its top-1 accuracy is under {KEPT_TOP1:.0%} of FP32's, by more than sampling noise"

@@ -1,11 +1,11 @@
-"""Settling what a network's scores mean."""
+"""Chooses the head: the function that turns a network's scores into probabilities."""
 
 from convserve_models.bundle.manifest import HeadName
 from convserve_models.errors import ModelError
 from convserve_models.progress import Progress
 
 _MEANINGS = {
-    "softmax": "each picture gets one class",
+    "softmax": "each image gets one class",
     "sigmoid": "each class gets its own probability",
 }
 
@@ -17,9 +17,9 @@ def choose_head(
     classes: int,
     progress: Progress,
 ) -> HeadName:
-    """`stated` is from the source's configuration, and `last_step` was cut off its end."""
-    shown = last_step or ("sigmoid" if classes == 1 else None)
-    if not shown:
+    """`stated` is from the source's configuration, and `last_step` was its final operator."""
+    implied = last_step or ("sigmoid" if classes == 1 else None)
+    if not implied:
         head = asked or stated or "softmax"
         reason = ", as the model's configuration says" if head == stated else ""
         other = "sigmoid" if head == "softmax" else "softmax"
@@ -29,13 +29,13 @@ def choose_head(
         )
         return head
     reason = f"the network ends in a {last_step}" if last_step else "the network gives one score"
-    if asked and asked != shown:
+    if asked and asked != implied:
         raise ModelError(
             f"--head {asked} would not give this network's answers, since {reason}. Leave out "
             "--head, or change the network's last layer."
         )
     progress.say(
-        f"Head: {shown}, since {reason}, so {_MEANINGS[shown]}. For the other head, change the "
+        f"Head: {implied}, since {reason}, so {_MEANINGS[implied]}. For the other head, change the "
         "network's last layer."
     )
-    return shown
+    return implied

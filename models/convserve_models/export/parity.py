@@ -1,4 +1,4 @@
-"""Running the saved FP32 graphs against the network that they came from."""
+"""Checks the saved FP32 graphs against the network that they were exported from."""
 
 import numpy as np
 
@@ -11,19 +11,21 @@ from convserve_models.inference.network import logit_distance
 from convserve_models.inference.session import LOGITS, MAX_BATCH, Floats
 
 BATCH_SIZES = (1, 3, MAX_BATCH)
-_DISTINCT_IMAGES = 5  # Larger batches repeat them, which spares the source most of the work.
-_LARGEST_LOGIT = 6  # Past this, a sigmoid in float32 no longer tells its logit exactly enough.
-_LEAST_LOG = -60  # Probabilities soon underflow below this, and their logits are lost.
+_DISTINCT_IMAGES = 5  # Larger batches repeat them, so the source has few images to run.
+_LARGEST_LOGIT = 6  # Beyond this, a logit can't be recovered accurately from a float32 sigmoid.
+_MIN_LOG_PROBABILITY = -60  # Not far below this, probabilities underflow to zero.
 
 
 def check_against_source(writer: BundleWriter, cut: HeadName | None) -> float:
-    """Returns the largest distance, or raises if it is past the FP32 tolerance.
+    """Returns the largest logit distance, or raises ModelError if it is over the FP32 tolerance.
 
-    `cut` is the source's last step, which the graphs lack.
+    `cut` is the source's final softmax or sigmoid, which was removed from the graphs.
     """
     softmax_cut = cut == "softmax"
-    classifier, variant = writer.classifier, writer.variants["fp32"]
-    recipe, source = classifier.preprocessing, classifier.network.reference
+    classifier = writer.classifier
+    recipe = classifier.preprocessing
+    source = classifier.network.reference
+    tolerance = writer.variants["fp32"].tolerance
     pixels = synthetic_images(_DISTINCT_IMAGES, recipe)
     floats = normalised(pixels, recipe)
     # One at a time, so that an answer which depends on the rest of its batch is caught.
@@ -40,19 +42,22 @@ def check_against_source(writer: BundleWriter, cut: HeadName | None) -> float:
     ):
         if not softmax_cut:
             raise ModelError(
-                "The network gives probabilities, but its last step is not a softmax that could "
-                "be cut off, and the server would add a second. Export it up to its logits."
+                "The network gives probabilities, but its last step is not a softmax that export "
+                "can remove, so the server would apply a second one. Change the network to return "
+                "its logits."
             )
-        reference = np.log(reference.clip(min=np.exp(_LEAST_LOG)))
+        reference = np.log(reference.clip(min=np.exp(_MIN_LOG_PROBABILITY)))
 
     def distance(logits: Floats, expected: Floats) -> float:
         if softmax_cut:
-            logits, expected = (v.clip(min=_LEAST_LOG) for v in (log_softmax(logits), expected))
+            logits, expected = (
+                v.clip(min=_MIN_LOG_PROBABILITY) for v in (log_softmax(logits), expected)
+            )
         elif cut:
             logits, expected = (v.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT) for v in (logits, expected))
         return logit_distance(logits, expected)
 
-    # The two graphs differ only in their entry, so one of them runs the large batch.
+    # The two graphs differ only in their input steps, so only one needs to run the large batch.
     distances = []
     for predictor, inputs, sizes in (
         (writer.predictor("fp32", tensors=True), floats, BATCH_SIZES[:-1]),
@@ -68,10 +73,10 @@ def check_against_source(writer: BundleWriter, cut: HeadName | None) -> float:
                     f"was written. {classifier.network.advice}"
                 ) from error
             distances.append(distance(logits, reference[rows]))
-            if not distances[-1] <= variant.tolerance:
+            if not distances[-1] <= tolerance:
                 raise ModelError(
-                    f"At batch size {size} the exported network's logits are {distances[-1]:.2g} "
-                    f"from {source}'s, and {variant.tolerance:g} is allowed. Nothing was written. "
+                    f"At batch size {size} the exported network's logits differ from {source}'s by "
+                    f"{distances[-1]:.2g}, and only {tolerance:g} is allowed. Nothing was written. "
                     f"{classifier.network.advice}"
                 )
     return max(distances)

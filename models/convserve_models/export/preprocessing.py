@@ -1,4 +1,4 @@
-"""Settling the preprocessing, from what the weights bring and what the user says."""
+"""Determines the preprocessing, from the user's options and what is known about the weights."""
 
 import math
 from dataclasses import dataclass
@@ -22,15 +22,20 @@ class PreprocessingOptions:
     squash: bool = False
     interpolation: str | None = None
     channels: int | None = None
-    mean: tuple[float, ...] | None = None  # In the network's order of channels, as `std` is.
+    mean: tuple[float, ...] | None = None  # This and `std` are in the network's channel order.
     std: tuple[float, ...] | None = None
-    pixel_max: float = 1  # White, on the scale of `mean` and `std`.
+    pixel_max: float = 1  # The value of white on the scale of `mean` and `std`.
     bgr: bool = False
 
     def resolve(self, known: Preprocessing | None, subject: str, hint: str = "") -> Preprocessing:
-        """`known` belongs to the weights. Without it or a preset, nothing may be left out."""
+        """Applies the options to the preset, or else to the weights' `known` preprocessing.
+
+        If there is neither, the options must be complete.
+        """
         if self.preset and self.preset not in PRESETS:
-            raise ModelError(f"There is no preset {self.preset!r}. Use {', '.join(PRESETS)}.")
+            raise ModelError(
+                f"There is no preset {self.preset!r}. Use one of {', '.join(PRESETS)}."
+            )
         if not (base := PRESETS[self.preset] if self.preset else known):
             self._check_complete(subject, hint)
             base = PRESETS["unit"]
@@ -45,13 +50,15 @@ class PreprocessingOptions:
             "std": self._per_channel(self.std, base.std, channels),
         }
         if not all(0 <= value <= 1 for value in fields["mean"]):
-            raise ModelError("--mean is outside 0 to 1. For pixels up to 255, add --pixel-max 255.")
+            raise ModelError(
+                "--mean must be from 0 to 1. If it is on a scale of 0 to 255, add --pixel-max 255."
+            )
         if not all(0 < value < math.inf for value in fields["std"]):
-            raise ModelError("--std must be over 0.")
+            raise ModelError("--std must be greater than 0.")
         try:
             return msgspec.convert(fields, Preprocessing)
         except msgspec.ValidationError as error:
-            raise ModelError(f"That preprocessing can't be used: {error}.") from error
+            raise ModelError(f"The preprocessing is not valid: {error}.") from error
 
     def _check_complete(self, subject: str, hint: str) -> None:
         needed = {
@@ -62,7 +69,8 @@ class PreprocessingOptions:
         }
         if missing := [option for option, value in needed.items() if not value]:
             raise ModelError(
-                f"The preprocessing of {subject} is not known. Say how it was trained, with "
+                f"The preprocessing of {subject} is not known. Give the one it was trained with, "
+                "as "
                 f"--preprocess PRESET ({', '.join(PRESETS)}). If none fits, give "
                 f"{', '.join(missing)}. {hint}".strip()
             )
@@ -76,7 +84,7 @@ class PreprocessingOptions:
             fit, shorter_side = "squash", None
         elif self.shorter_side:
             fit, shorter_side = "crop", self.shorter_side
-        elif shorter_side:  # The crop keeps its share of the picture.
+        elif shorter_side:  # The crop still covers the same share of the image.
             shorter_side = round(shorter_side * max(height, width) / max(base.height, base.width))
         rounding = (self.crop_rounding or base.crop_rounding) if shorter_side else "nearest"
         placing = {"fit": fit, "shorter_side": shorter_side, "crop_rounding": rounding}
@@ -92,7 +100,7 @@ class PreprocessingOptions:
 
 
 def as_options(recipe: Preprocessing, bgr: bool = False) -> str:
-    """The options that give exactly this recipe."""
+    """Returns the command-line options that give exactly this preprocessing."""
     if recipe == PRESETS["digit"]:
         return "--preprocess digit"
     size = recipe.height if recipe.height == recipe.width else f"{recipe.height}x{recipe.width}"

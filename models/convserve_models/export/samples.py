@@ -1,4 +1,4 @@
-"""Splitting a folder of images into those that calibrate and those that judge."""
+"""Splits a set of images into those for calibration and those held out for the accuracy gate."""
 
 import hashlib
 import random
@@ -21,7 +21,6 @@ from convserve_proto.statistics import share_interval
 
 MIN_CALIBRATION, MAX_CALIBRATION = 16, 64
 MIN_HELD_OUT, MAX_HELD_OUT = 100, 1000
-_BY_AGREEMENT = "int8 is judged by its agreement with FP32."
 
 
 class Sample(NamedTuple):
@@ -30,7 +29,7 @@ class Sample(NamedTuple):
     recipe: Preprocessing
 
     def pixels(self) -> Pixels:
-        """Decoded anew at each use, which keeps memory flat."""
+        """Decodes the file on every call, so that the images are never all in memory."""
         return prepare(self.path.read_bytes(), self.recipe)
 
 
@@ -38,39 +37,41 @@ class Sample(NamedTuple):
 class Samples:
     calibration: list[Sample]
     held_out: list[Sample]
-    labels: Labels | None  # Of the held-out images.
+    labels: Labels | None  # The labels of the held-out images.
 
     def check_top1(
-        self, head: Head, fp32: Outputs, least: float | None, progress: Progress
+        self, head: Head, fp32: Outputs, min_top1: float | None, progress: Progress
     ) -> None:
-        """Stops a network that is wrong already in FP32, as it is with the wrong preprocessing."""
+        """Raises ModelError if even FP32 is inaccurate, as it is with the wrong preprocessing."""
         if self.labels is None:
             return
-        right, images = int(head.correct(fp32, self.labels).sum()), len(self.labels)
-        low, high = share_interval(right, images)
+        images = len(self.labels)
+        correct = int(head.correct(fp32, self.labels).sum())
+        low, high = share_interval(correct, images)
         found = (
-            f"FP32 gets {right} of {images} labelled images right ({right / images:.1%}; 95% "
-            f"interval: {low:.1%} to {high:.1%})"
+            f"FP32 classifies {correct} of {images} labeled images correctly "
+            f"({correct / images:.1%}; 95% interval: {low:.1%} to {high:.1%})"
         )
         advice = (
             "Nothing was written. Check the preprocessing, the head, and the order of the labels"
         )
-        if least is not None and right / images < least:
-            raise ModelError(f"{found}, under the --min-top1 of {least:.1%}. {advice}.")
-        commonest = int(np.unique(self.labels, axis=0, return_counts=True)[1].max())
-        # On images of one class, nothing can beat naming it.
-        if least is None and right <= (commonest if commonest < images else images / 2):
-            raise ModelError(
-                f"{found}, and always naming the commonest class would get {commonest}. {advice}. "
-                "To export it all the same, add --min-top1 0."
-            )
+        if min_top1 is not None and correct / images < min_top1:
+            raise ModelError(f"{found}, which is under the --min-top1 of {min_top1:.1%}. {advice}.")
+        if min_top1 is None:
+            largest_class = int(np.unique(self.labels, axis=0, return_counts=True)[1].max())
+            # If all the images are of one class, no network can beat always predicting it.
+            if correct <= (largest_class if largest_class < images else images / 2):
+                raise ModelError(
+                    f"{found}, and always predicting the most common class would get "
+                    f"{largest_class} correct. {advice}. To export it anyway, add --min-top1 0."
+                )
         progress.say(f"{found}.")
 
 
 def split_samples(
     folder: Path, recipe: Preprocessing, classes: Sequence[str], head: Head, progress: Progress
 ) -> Samples:
-    """A seeded random split. Copies count once, so that none is on both sides."""
+    """Splits at random, with a fixed seed. Duplicates count once, so none is on both sides."""
     images = read_image_set(folder)
     labels: Labels | list[None] = [None] * len(images.paths)
     try:
@@ -79,7 +80,7 @@ def split_samples(
         if images.label_file:
             raise
         if any(images.labels):
-            progress.say(f"{error} As it is, {_BY_AGREEMENT}")
+            progress.say(f"{error} Without labels, int8 is checked only for agreement with FP32.")
     candidates = [Sample(*pair, recipe) for pair in zip(images.paths, labels, strict=True)]
     random.Random(0).shuffle(candidates)
 

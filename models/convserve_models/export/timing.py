@@ -1,4 +1,4 @@
-"""Timing networks against each other."""
+"""Times networks against each other."""
 
 import math
 import time
@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 
 def milliseconds(*runs: Callable[[], object]) -> list[float]:
-    """The least CPU time of alternating runs, which other work on the host disturbs least."""
-    best, rounds, end = [math.inf] * len(runs), 0, time.thread_time() + 0.5
+    """Alternates the runs, and returns each one's minimum CPU time, which resists host noise."""
+    best = [math.inf] * len(runs)
+    rounds = 0
+    end = time.thread_time() + 0.5
     while rounds < 3 or time.thread_time() < end:
         rounds += 1
         for place, run in enumerate(runs):

@@ -21,10 +21,10 @@ from convserve_models.inference.network import logit_distance
 from convserve_models.inference.session import LOGITS
 from convserve_models.progress import Progress
 
-# With fewer channels the transforms cost more than they save. With fewer pixels, reading weights
-# that are four times as large does.
+# With fewer channels, the transforms cost more than they save. With fewer pixels, so does reading
+# the transformed weights, which are four times as large.
 _MIN_CHANNELS, _MIN_SIDE = 128, 14
-_MIN_SPEEDUP = 1.15  # It takes more memory, and longer to load.
+_MIN_SPEEDUP = 1.15  # The gain must make up for more memory and a longer load time.
 _IMAGES = 3
 
 _TILE, _SPAN = 4, 6
@@ -32,7 +32,7 @@ _POINTS = np.array([0, 1, -1, 2, -0.5])  # And infinity. These lose less precisi
 
 
 def _evaluating(terms: int) -> NDArray[np.float64]:
-    """Takes a polynomial's coefficients to its values at the points."""
+    """The matrix that maps a polynomial's coefficients to its values at the points."""
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
@@ -54,7 +54,7 @@ class _Rows(NamedTuple):
 
 
 def add_winograd(writer: BundleWriter, progress: Progress) -> None:
-    """Keeps the graph if it gives the plain one's answers, and is faster here."""
+    """Adds the Winograd graph if it matches the ordinary one, and is faster on this machine."""
     variant = writer.variants["fp32"]
     graph = onnx.load(writer.folder / variant.pixels_graph, load_external_data=False)
     if not (rewritten := with_winograd(graph)):
@@ -64,14 +64,15 @@ def add_winograd(writer: BundleWriter, progress: Progress) -> None:
     (file := writer.folder / "model.cpu.onnx").write_bytes(rewritten.SerializeToString())
     writer.variants["fp32"] = replace(variant, cpu_graph=file.name)
     faster = writer.predictor("fp32", threads=1)
-    reference, allowed = plain.run(pixels)[LOGITS], variant.tolerance / 10
+    reference = plain.run(pixels)[LOGITS]
+    allowed = variant.tolerance / 10
     distance = np.max(
         [logit_distance(run(pixels)[LOGITS], reference) for run in (faster.run, faster.run_each)]
     )
     before, after = milliseconds(*(partial(each.run, pixels[:2]) for each in (plain, faster)))
     if distance <= allowed and before / after >= _MIN_SPEEDUP:
         progress.say(
-            f"Winograd convolutions run FP32 at {before / after:.2f}x its speed on this CPU. They "
+            f"Winograd convolutions make FP32 {before / after:.2f}x as fast on this CPU. They "
             f"change the logits by {distance:.1e}, and {allowed:.0e} is allowed."
         )
     else:
@@ -80,20 +81,22 @@ def add_winograd(writer: BundleWriter, progress: Progress) -> None:
 
 
 def with_winograd(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """None if no layer would gain."""
+    """Returns the rewritten model, or None if no layer would benefit."""
     constants = {tensor.name for tensor in model.graph.initializer}
     inferred = [*model.graph.input, *onnx.shape_inference.infer_shapes(model).graph.value_info]
     shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in inferred}
     shapes |= {tensor.name: [*tensor.dims] for tensor in model.graph.initializer}
-    builder, rows = _Builder(), dict[str, _Rows]()
+    builder = _Builder()
+    rows: dict[str, _Rows] = {}
     for node in model.graph.node:
-        source, output = node.input[0] if node.input else "", node.output[0]
-        if constants.issuperset(node.input[1:]) and _gains(node, shapes):
+        source = node.input[0] if node.input else ""
+        output = node.output[0]
+        if constants.issuperset(node.input[1:]) and _benefits(node, shapes):
             before = rows.get(source) or builder.to_rows(source, *shapes[source][2:])
             rows[output] = builder.convolve(before, shapes[node.input[1]], *node.input[1:])
         elif source in rows and node.op_type == "Relu":
             rows[output] = rows[source]._replace(name=builder.add("Relu", rows[source].name))
-        elif source in rows and _halves(node):
+        elif source in rows and _is_2x2_max_pool(node):
             rows[output] = builder.pool(rows[source])
         else:
             builder.nodes.append(node)
@@ -106,7 +109,7 @@ def with_winograd(model: onnx.ModelProto) -> onnx.ModelProto | None:
     return faster
 
 
-def _gains(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> bool:
+def _benefits(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> bool:
     if node.op_type != "Conv" or not all(name in shapes for name in node.input):
         return False
     image, weights = (shapes[name] for name in node.input[:2])
@@ -120,7 +123,7 @@ def _gains(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> bool:
     )
 
 
-def _halves(node: onnx.NodeProto) -> bool:
+def _is_2x2_max_pool(node: onnx.NodeProto) -> bool:
     return (
         node.op_type == "MaxPool"
         and len(node.output) == 1
@@ -137,8 +140,9 @@ class _Builder:
         self.constants: list[onnx.TensorProto] = []
 
     def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a tensor's name, or else a constant."""
-        output, names = f"winograd.{len(self.nodes)}", []
+        """Adds a node and returns its output. Each input is a tensor's name or a constant value."""
+        output = f"winograd.{len(self.nodes)}"
+        names = []
         for place, value in enumerate(inputs):
             if not isinstance(value, str):
                 self.constants.append(numpy_helper.from_array(np.array(value), f"{output}.{place}"))
@@ -156,7 +160,8 @@ class _Builder:
         self.nodes[-1].output[0] = name
 
     def convolve(self, rows: _Rows, shape: list[int], weights: str, bias: str = "") -> _Rows:
-        (height, width), (filters, channels) = rows.places.shape, shape[:2]
+        height, width = rows.places.shape
+        filters, channels = shape[:2]
         margins = [(1, 1 + -side % _TILE) for side in (height, width)]
         padded = np.pad(rows.places, margins, constant_values=-1)
         windows = np.lib.stride_tricks.sliding_window_view(padded, (_SPAN, _SPAN))[::_TILE, ::_TILE]

@@ -1,4 +1,4 @@
-"""A bundle while it is being written."""
+"""Writes a bundle's files, and runs the variants that have been written so far."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -34,11 +34,11 @@ from convserve_models.inference.heads import HEADS
 from convserve_models.inference.predictor import Predictor
 from convserve_models.inference.session import LOGITS, Outputs, Session
 
-# Allowed `logit_distance` from the known answers, and for FP32 from the source's. CPUs round the
-# rescaling between int8 layers differently, and a step's difference there grows through the net.
+# The allowed `logit_distance` from the known answers, and for FP32 also from the source's output.
+# CPUs round the rescaling between int8 layers differently, and later layers amplify the difference.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.25}
 
-# From a plain graph to the one that takes pixels.
+# Converts a plain graph to one that takes uint8 pixels.
 Entry = Callable[[onnx.ModelProto, Preprocessing], onnx.ModelProto]
 
 _KNOWN_PIXELS_FILE = "known.pixels.npy"
@@ -46,9 +46,9 @@ _KNOWN_IMAGES = 2
 
 
 def synthetic_images(count: int, recipe: Preprocessing) -> Pixels:
-    """Seeded blotches at several scales, which stir every layer much as a photo does.
+    """Makes seeded random blotches at several scales, which activate layers much as a photo does.
 
-    Every second image is pure black and white, which shows integer overflow best.
+    Every second image is pure black and white, which is the most likely to overflow integers.
     """
     random = np.random.default_rng(0)
 
@@ -70,7 +70,8 @@ class BundleWriter:
     def __init__(self, folder: Path, classifier: Classifier, head: HeadName) -> None:
         self.folder = folder
         self.classifier = classifier
-        self.head_name, self.head = head, HEADS[head]
+        self.head_name = head
+        self.head = HEADS[head]
         self.variants: dict[str, Variant] = {}
         self.draft: Draft | None = None
 
@@ -81,12 +82,12 @@ class BundleWriter:
     def add_graphs(
         self, precision: str, plain: onnx.ModelProto, weights: str, entry: Entry = with_pixel_entry
     ) -> None:
-        """Takes a graph that points into a weights file of the bundle."""
+        """Adds a variant whose graph refers to a weights file that is already in the bundle."""
         variant = self.variants[precision] = Variant(
             plain_graph=f"{_stem(precision)}.onnx",
             pixels_graph=f"{_stem(precision)}.pixels.onnx",
             weights=weights,
-            # Only a GPU runs fp16 as it will be served, so there it is held to FP32's answers.
+            # A CPU can't produce a GPU's fp16 answers, so fp16 is checked against FP32's.
             known_logits=f"known.{'fp32' if precision == 'fp16' else precision}.npy",
             tolerance=TOLERANCES[precision],
         )
@@ -118,7 +119,7 @@ class BundleWriter:
         tensors: bool = False,
         threads: int = 0,
     ) -> Predictor:
-        """Over the saved files. `outputs` names inner tensors to give in place of the usual."""
+        """Loads a saved variant. `outputs` names inner tensors to return instead of the logits."""
         variant = self.variants[precision]
         for_pixels = variant.pixels_graph if outputs else variant.graph_for("cpu")
         file = self.folder / (variant.plain_graph if tensors else for_pixels)
@@ -135,12 +136,12 @@ class BundleWriter:
         for precision, variant in self.variants.items():
             if not (file := self.folder / variant.known_logits).exists():
                 np.save(file, self.predictor(precision).run_each(pixels)[LOGITS])
-        plain = (self.head_name, self.classifier.preprocessing.crop_rounding) == (
-            "softmax",
-            "nearest",
+        # Readers of format 1 would silently ignore these two settings.
+        needs_format_2 = (
+            self.head_name != "softmax" or self.classifier.preprocessing.crop_rounding != "nearest"
         )
         manifest = Manifest(
-            format_version=1 if plain else 2,
+            format_version=2 if needs_format_2 else 1,
             name=name,
             source=self.classifier.source,
             preprocessing=self.classifier.preprocessing,

@@ -1,4 +1,4 @@
-"""The process that fills the zoo's cache. It takes NAME and FOLDER, and prints why it failed."""
+"""The subprocess that fills the zoo's cache. It takes NAME and FOLDER, and prints any error."""
 
 import signal
 import sys
@@ -11,8 +11,9 @@ from convserve_models.progress import PrintedProgress
 
 
 def main(name: str, folder: str) -> None:
+    # Exit by an exception, so that the partial bundle is removed.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))  # To clean up.
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     progress = PrintedProgress()
     try:
         from convserve_models.export.sources.zoo import zoo_classifier

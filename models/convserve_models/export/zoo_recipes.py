@@ -1,4 +1,4 @@
-"""Remakes the zoo's stored int8 recipes and draft thresholds: `make int8-recipes DATA=DIR`."""
+"""Rebuilds the zoo's stored int8 recipes and draft thresholds: `make int8-recipes DATA=DIR`."""
 
 import sys
 import tempfile
@@ -15,16 +15,17 @@ from convserve_models.export.sources.zoo import zoo_classifier
 from convserve_models.progress import PrintedProgress
 from convserve_models.zoo import ZOO_DRAFT, zoo_model
 
-_LEAST_DRAFT_SPEEDUP = 1.3
-# A point above the usual gate, since these are served on pictures unlike the ones given here.
-_LEAST_AGREEMENT = 0.96
+_MIN_DRAFT_SPEEDUP = 1.3
+# One point above the usual gate, since users' images will differ from the calibration images.
+_MIN_AGREEMENT = 0.96
 
 
 def remake(images: Path, names: Sequence[str]) -> None:
     """The draft's own recipe comes first, as the others' thresholds depend on it."""
     progress = PrintedProgress()
     for name in sorted(names, key=lambda name: name != ZOO_DRAFT):
-        model, classifier = zoo_model(name), zoo_classifier(name, SourceOptions(), progress)
+        model = zoo_model(name)
+        classifier = zoo_classifier(name, SourceOptions(), progress)
         with tempfile.TemporaryDirectory() as scratch:
             recipe = export_bundle(
                 classifier,
@@ -33,9 +34,9 @@ def remake(images: Path, names: Sequence[str]) -> None:
                 name=name,
                 calibrate=images,
                 draft=None if name == ZOO_DRAFT else ZOO_DRAFT,
-                min_agreement=_LEAST_AGREEMENT,
+                min_agreement=_MIN_AGREEMENT,
                 min_speedup=0,
-                min_draft_speedup=_LEAST_DRAFT_SPEEDUP,
+                min_draft_speedup=_MIN_DRAFT_SPEEDUP,
             )
             draft = read_manifest(Path(scratch)).draft
         if not recipe:

@@ -1,4 +1,4 @@
-"""From the argument of `convserve inspect` to its report.
+"""Builds the report of `convserve inspect`.
 
 torch and onnx are imported only by the sources and options that need them.
 """
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from convserve_models.bundle import Bundle, DamagedBundleError, is_bundle
-from convserve_models.choices import EXTRAS
+from convserve_models.choices import EXTRAS, missing_module_error
 from convserve_models.cost.layers import LAYERS_FILE, Account, MisfitError, Size, sides
 from convserve_models.cost.pairing import resized
 from convserve_models.errors import ModelError
@@ -22,12 +22,10 @@ if TYPE_CHECKING:
     from convserve_models.cost.graph import GraphCount
 
 _FOLDED = (
-    "Counted from the ONNX graph. Normalisation that was folded into it can't be recovered, so "
-    "the network as defined may have more parameters."
+    "These counts come from the ONNX graph. Normalization layers that were folded into it can't be "
+    "recovered, so the original network may have more parameters."
 )
 _INTEGER_OPERATORS = {"ConvInteger", "DequantizeLinear", "MatMulInteger", "QLinearConv"}
-_INSTALLS = dict.fromkeys(EXTRAS["export"], "In convserve's source folder: pip install '.[export]'")
-_INSTALLS["onnx"] = "pip install onnx"
 
 
 def inspect_model(model: str, size: Size | None = None, timed: bool = False) -> Report:
@@ -43,18 +41,17 @@ def inspect_model(model: str, size: Size | None = None, timed: bool = False) -> 
     except MisfitError as error:
         if size is None:
             raise ModelError(
-                f"{model} is not a sound network: {error}. Export it again."
+                f"{model} is not a valid network: {error}. Export it again."
             ) from error
         raise ModelError(
             f"{model} can't take an input of {sides(size)}: {error}. Choose another --size, or "
-            "leave it out for the network's own."
+            "leave it out to use the network's own size."
         ) from error
     except ModuleNotFoundError as error:
-        if error.name not in _INSTALLS:
+        if error.name not in EXTRAS["export"]:
             raise
-        raise ModelError(
-            f"This needs {error.name}, which is not installed. {_INSTALLS[error.name]}"
-        ) from error
+        extra = "onnx" if error.name in EXTRAS["onnx"] else "export"
+        raise missing_module_error(error.name, extra) from error
     raise ModelError(
         f"{model!r} is not a zoo model ({', '.join(ZOO)}), a bundle's folder or an .onnx file."
     )
@@ -66,7 +63,8 @@ def _inspect_zoo(model: ZooModel, size: Size | None, timed: bool) -> Report:
     from convserve_models.cost.network import count_network
     from convserve_models.zoo.networks import build_network
 
-    recipe, classes = model.preprocessing, len(model.labels)
+    recipe = model.preprocessing
+    classes = len(model.labels)
     with torch.device("meta"):
         network = build_network(model, classes)
     account = count_network(network, (*(size or recipe.shape[:2]), recipe.channels))
@@ -77,7 +75,7 @@ def _inspect_zoo(model: ZooModel, size: Size | None, timed: bool) -> Report:
 
     graph = TorchNetwork(build_network(model, classes)).to_onnx(recipe)
     timing = _time(_count(Path(model.name), size, graph), account)
-    note = "Timed with random weights. For int8 as well, export a bundle and inspect that."
+    note = "Timed with random weights. To time int8 as well, export a bundle and inspect that."
     return _report(model.name, account, "definition", {"fp32": timing}, [note])
 
 
@@ -136,7 +134,7 @@ def _count(path: Path, size: Size | None, model: "ModelProto | None" = None) -> 
 
     try:
         return GraphCount(ShapedGraph(model or read_model(path), path, size))
-    except (LookupError, TypeError, ValueError) as error:  # How onnx meets a malformed node.
+    except (LookupError, TypeError, ValueError) as error:  # onnx raises these for a bad node.
         raise ModelError(
             f"{path} is not a well-formed ONNX model ({type(error).__name__}: {error}). Copy or "
             "export it again."

@@ -1,4 +1,4 @@
-"""All that `convserve inspect` finds. Encoded, it is the output of `--json`."""
+"""The report of `convserve inspect`. These classes are also the schema of its `--json` output."""
 
 from typing import Literal
 
@@ -9,13 +9,13 @@ from convserve_models.cost.layers import Layer, Shape
 
 
 class Timing(Struct, frozen=True, kw_only=True):
-    """Milliseconds for an image on one CPU core. Each part is a median, and they add up."""
+    """Milliseconds per image on one CPU core. Each part is a median, and the total is their sum."""
 
     runs: int
     total_ms: float
     layers_ms: dict[str, float]  # By name. A layer that has no kernel of its own is left out.
-    other_ms: dict[str, float]  # Kernels that are no layer's, by operator.
-    overhead_ms: float  # Between kernels, much of it the profiler's own.
+    other_ms: dict[str, float]  # Kernels that belong to no layer, by operator.
+    overhead_ms: float  # The time between kernels, much of which the profiler itself causes.
 
 
 class VariantFacts(Struct, frozen=True, kw_only=True):
@@ -40,4 +40,4 @@ class Report(Struct, frozen=True, kw_only=True):
     layers: list[Layer]
     timings: dict[str, Timing]  # By precision.
     bundle: BundleFacts | None
-    notes: list[str]  # What a reader must know to read the figures rightly.
+    notes: list[str]  # Caveats about the figures, as sentences.

@@ -21,19 +21,20 @@ from convserve_models.cost.shapes import ShapedGraph
 from convserve_models.errors import ModelError
 from convserve_models.inspect.report import Timing
 
-_WARM_UP_RUNS, _LEAST_RUNS, _MOST_RUNS = 2, 5, 50
+_WARM_UP_RUNS = 2
+_MIN_RUNS, _MAX_RUNS = 5, 50
 _ENOUGH_SECONDS = 1.0
 _TAG = re.compile(r"<layer (\d+)>")
 # onnxruntime adds these around a layer, and may name them after it.
 _CONVERSIONS = {"DequantizeLinear", "QuantizeLinear", "Reshape", "Transpose"}
-# It runs a lone BatchNormalization or Mul as a convolution, named like the layer's before it.
+# It runs a lone BatchNormalization or Mul as a convolution, and names it after the previous layer.
 _DISGUISED = {"_bn_nchwc": "BatchNormalization", "_mul_nchwc": "Mul"}
 
 Event = dict[str, Any]
 
 
 def time_layers(count: GraphCount, layers: Sequence[Layer]) -> Timing:
-    """Runs the counted graph, and reports under the names of `layers`, which it was made from."""
+    """Times the graph, and reports each time under the name of the matching item of `layers`."""
     names = {at: layers[index].name for index, at in pair(layers, count.account.layers).items()}
     events = _profile(_tagged(count), count.graph)
     runs = [event for event in events if event["name"] == "model_run"][_WARM_UP_RUNS:]
@@ -81,7 +82,7 @@ def _layer_of(kernel: Event, count: GraphCount) -> int | None:
 
 
 def _tagged(count: GraphCount) -> onnx.ModelProto:
-    """A copy of the graph at its new size, whose names say which layer they belong to.
+    """Copies the graph at its new size, with node and tensor names that identify their layer.
 
     A fused kernel keeps its first node's name, but an NCHWc kernel is named after its output,
     which may be that of a norm or an activation fused into it. So each tensor is tagged with the
@@ -131,8 +132,8 @@ def _profile(model: onnx.ModelProto, graph: ShapedGraph) -> list[Event]:
             )
             feed = {name: noise.astype(graph.element_type(name))}
             deadline = time.monotonic() + _ENOUGH_SECONDS
-            for run in range(-_WARM_UP_RUNS, _MOST_RUNS):
-                if run >= _LEAST_RUNS and time.monotonic() > deadline:
+            for run in range(-_WARM_UP_RUNS, _MAX_RUNS):
+                if run >= _MIN_RUNS and time.monotonic() > deadline:
                     break
                 session.run(None, feed)
         except Exception as error:  # Its errors share no base class.

@@ -1,4 +1,4 @@
-"""Training LeNet-5 on MNIST."""
+"""Trains LeNet-5 on MNIST."""
 
 import math
 import random
@@ -29,18 +29,18 @@ _PRINTED_SHARE = 0.01
 def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progress) -> float:
     """Writes the weights to `out`, and returns their accuracy on the test digits.
 
-    The test digits are used for nothing else: the weights are those after the last step.
+    The test digits do not influence the weights, which are always those after the last step.
     """
     test_digits, test_labels = read_mnist(data, "t10k")
     digits, train_labels = read_mnist(data, "train")
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     varied = [
-        with_serifs(digit, chance) if label == 1 and chance.random() < _SERIF_SHARE else digit
+        with_serifs(digit, rng) if label == 1 and rng.random() < _SERIF_SHARE else digit
         for digit, label in zip(digits, train_labels, strict=True)
     ]
-    in_print = [n % 10 for n in range(round(_PRINTED_SHARE * len(digits)))]
-    images = _framed(varied + [printed(digit, chance) for digit in in_print])
-    labels = torch.tensor(train_labels.tolist() + in_print)
+    printed_labels = [n % 10 for n in range(round(_PRINTED_SHARE * len(digits)))]
+    images = _framed(varied + [printed(digit, rng) for digit in printed_labels])
+    labels = torch.tensor(train_labels.tolist() + printed_labels)
 
     torch.manual_seed(seed)
     network = LeNet5()
@@ -49,7 +49,7 @@ def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progre
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=6e-3, total_steps=steps)
     for _ in progress.track(range(epochs), "Training"):
         for batch in torch.randperm(len(images)).split(_BATCH):
-            logits = network(_normalised(distorted(images[batch])))
+            logits = network(_normalized(distorted(images[batch])))
             optimizer.zero_grad()
             functional.cross_entropy(logits, labels[batch]).backward()
             optimizer.step()
@@ -57,12 +57,12 @@ def train_lenet5(data: Path, out: Path, epochs: int, seed: int, progress: Progre
 
     write_checkpoint(out, network.state_dict(), _PRESET)
     with torch.inference_mode():
-        answers = network(_normalised(_framed(list(test_digits)))).argmax(dim=1)
+        answers = network(_normalized(_framed(list(test_digits)))).argmax(dim=1)
     return float((answers.numpy() == test_labels).mean())
 
 
 def _framed(digits: Sequence[NDArray[np.uint8]]) -> Tensor:
-    """Digits framed by the code that serving uses, from 0 to 1."""
+    """Preprocesses the digits as the server does, and scales their pixels from 0 to 1."""
     framed = [
         assemble([digit[..., np.newaxis] for digit in digits[first : first + _BATCH]], _RECIPE)
         for first in range(0, len(digits), _BATCH)
@@ -70,5 +70,5 @@ def _framed(digits: Sequence[NDArray[np.uint8]]) -> Tensor:
     return (torch.from_numpy(np.concatenate(framed)).permute(0, 3, 1, 2) / 255).contiguous()
 
 
-def _normalised(images: Tensor) -> Tensor:
+def _normalized(images: Tensor) -> Tensor:
     return (images - _RECIPE.mean[0]) / _RECIPE.std[0]

@@ -1,1 +1,1 @@
-"""Reading PyTorch weights, published or the user's, into a network."""
+"""Loads PyTorch weights, either published ones or the user's, into a network."""

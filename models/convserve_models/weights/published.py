@@ -1,4 +1,4 @@
-"""Fetching published weights, and loading a checkpoint into a zoo network."""
+"""Downloads published weights, and loads a checkpoint into a zoo network."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from convserve_models.bundle import sha256_of
 from convserve_models.errors import ModelError, summary
 from convserve_models.progress import Progress
 from convserve_models.weights.checkpoint import Checkpoint
-from convserve_models.weights.loading import count_classes, find_state, load_state
+from convserve_models.weights.loading import build_and_load
 from convserve_models.weights.timm_names import from_timm
 from convserve_models.zoo import HubFile, ZooModel
 from convserve_models.zoo.networks import build_network
@@ -34,15 +34,14 @@ def fetch_published(model: ZooModel) -> Path:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 torch.hub.download_url_to_file(source, str(path), hash_prefix=model.sha256)
     except Exception as error:  # Each HTTP library has its own errors.
-        cause = summary(error)
         raise ModelError(
-            f"The weights of {model.name} could not be downloaded from {source}: {cause}. Check "
-            f"the network, or copy the file here and run `convserve export {model.name} --weights "
-            "FILE --out DIR`."
+            f"The weights of {model.name} could not be downloaded from {source}: {summary(error)}. "
+            "Check your network connection, or copy the file to this machine and run `convserve "
+            f"export {model.name} --weights FILE --out DIR`."
         ) from error
     if sha256_of(path) != model.sha256:
         raise ModelError(
-            f"{path.resolve()} does not have the checksum of {model.name}'s published weights. "
+            f"{path.resolve()} does not match the checksum of {model.name}'s published weights. "
             "Delete it and try again."
         )
     return path
@@ -51,12 +50,11 @@ def fetch_published(model: ZooModel) -> Path:
 def load_network(
     model: ZooModel, checkpoint: Checkpoint, progress: Progress, channels: int | None = None
 ) -> nn.Module:
-    """With as many classes as the checkpoint has, under torchvision's names or timm's."""
+    """Takes the number of classes from the checkpoint. Accepts torchvision's names or timm's."""
 
     def empty(classes: int) -> nn.Module:
         with torch.device("meta"):  # Every value is about to be replaced.
             return build_network(model, classes, channels)
 
     translate = from_timm(model.name, empty(1))
-    state = find_state(checkpoint, empty(1), model.name, progress, translate)
-    return load_state(empty(count_classes(state, empty)), state, model.name)
+    return build_and_load(checkpoint, empty, model.name, progress, translate)

@@ -1,4 +1,4 @@
-"""timm's names for the layers of the zoo's networks, where they are not torchvision's."""
+"""Translates timm's layer names for the zoo's networks, where they differ from torchvision's."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ _VGG = {
 
 
 def _inverted_residuals(blocks: Sequence[int], excitation: Sequence[str]) -> Iterator[str]:
-    """In the order of the network. The first stage does not widen its input."""
+    """Yields timm's layer names in network order. The first stage has no expansion layer."""
     narrow = ["conv_dw", "bn1", *excitation, "conv_pw", "bn2"]
     wide = ["conv_pw", "bn1", "conv_dw", "bn2", *excitation, "conv_pwl", "bn3"]
     yield from ("conv_stem", "bn1")

@@ -1,7 +1,7 @@
-"""A `pickle_module` for torch.load that rebuilds tensors and tables, and imports nothing.
+"""A `pickle_module` for torch.load that rebuilds tensors and dicts, and imports nothing.
 
-Trainers save their options, scores and optimizers too, as objects of any class. torch's own safe
-loader refuses many of those, and pickle protocol 4. Here each becomes an inert stand-in.
+Training code often saves options, scores and optimizers too, as objects of any class. PyTorch's own
+safe loader refuses many of those, and also pickle protocol 4. Here each becomes an inert stand-in.
 """
 
 import pickle
@@ -14,7 +14,7 @@ _TENSOR_MAKERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
 
 class _StandIn(dict[Any, Any]):
-    """It takes whatever pickle may do to an object, and keeps only items, as a table's."""
+    """Accepts anything that pickle can do to an object, and keeps only its dict items."""
 
     __slots__ = ()
 
@@ -46,5 +46,5 @@ class Unpickler(pickle.Unpickler):
 
 
 def load(file: IO[bytes], **options: Any) -> Any:
-    """torch reads the header of its older format with this."""
+    """PyTorch calls this to read the header of its older file format."""
     return Unpickler(file, **options).load()

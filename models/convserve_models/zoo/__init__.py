@@ -1,4 +1,4 @@
-"""The zoo's catalogue. It is plain data, so that the server can read it without torch."""
+"""The zoo's catalog. It is plain data, so that the server can read it without torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ class HubFile:
 
 @dataclass(frozen=True, kw_only=True)
 class ZooModel:
-    """A network, and the published weights to which everything else here belongs."""
+    """A network with its published weights, and the preprocessing and labels for those weights."""
 
     name: str
     network: str  # "module:class" in `networks`. The class takes the number of classes.
@@ -41,12 +41,12 @@ class ZooModel:
 
     @property
     def int8_recipe_file(self) -> Path:
-        """How to quantize the weights, and how that did. Not every model has them."""
+        """The stored int8 recipe and its gate result. The file does not exist for every model."""
         return DATA / f"{self.name}.int8.json"
 
     @property
     def draft_file(self) -> Path:
-        """The threshold at which ZOO_DRAFT answers for it, where that passed and paid."""
+        """ZOO_DRAFT's stored threshold. The file exists only if the draft passed and saved time."""
         return DATA / f"{self.name}.draft.json"
 
 

@@ -1,4 +1,4 @@
-"""Bundles of zoo models, exported on first use by a subprocess so that torch stays out of here."""
+"""The cache of zoo bundles. A subprocess exports them, so that this one never imports torch."""
 
 import contextlib
 import hashlib
@@ -12,14 +12,14 @@ from pathlib import Path
 
 import platformdirs
 
-from convserve_models.bundle import Bundle, DamagedBundleError, is_bundle
+from convserve_models.bundle import DamagedBundleError, is_bundle, verify_ahead
 from convserve_models.bundle.manifest import FORMAT_VERSION
 from convserve_models.choices import EXTRAS
 from convserve_models.errors import ModelError
 from convserve_models.progress import Progress
 from convserve_models.zoo import ZooModel
 
-# Raise this when export starts to write something better from the same weights and ranges.
+# Increase this whenever export produces a better bundle from the same weights and ranges.
 _EXPORT_REVISION = 3
 _EXPORTER = "convserve_models.export.zoo_bundle"
 
@@ -39,18 +39,23 @@ def cache_folder(model: ZooModel) -> Path:
 
 
 def cached_bundle(model: ZooModel, progress: Progress, stop: threading.Event | None = None) -> Path:
-    """Setting `stop` ends an export that is under way, which then counts as failed."""
+    """Returns the model's folder in the cache, after exporting it if it is missing or damaged.
+
+    Setting `stop` cancels a running export, which then counts as failed.
+    """
     folder = cache_folder(model)
     if folder.exists():
         try:
-            return Bundle.open(folder).folder
+            verify_ahead(folder)
+            return folder
         except (DamagedBundleError, FileNotFoundError):
-            progress.say(f"The cache's copy of {model.name} is not whole, so it is removed.")
+            progress.say(f"The cached copy of {model.name} is damaged, so it is being replaced.")
             shutil.rmtree(folder, ignore_errors=True)
     if not all(map(importlib.util.find_spec, EXTRAS["export"])):
         raise ModelError(
             f"{model.name} has to be exported once, which needs PyTorch. Install convserve with "
-            "the `export` extra, or export it elsewhere and name the bundle's folder."
+            "the `export` extra, or export the model on another machine and give the bundle's "
+            "folder."
         )
     progress.say(f"Exporting {model.name} into the cache. This happens once.")
     # -P keeps Python files in the working folder from shadowing the installed packages.
@@ -63,7 +68,7 @@ def cached_bundle(model: ZooModel, progress: Progress, stop: threading.Event | N
                     cause, _ = process.communicate(timeout=0.1)
         finally:
             process.terminate()
-    # The folder decides, not the exit code: another process may have got there first.
+    # Check the folder instead of the exit code, since another process may have exported it first.
     if not is_bundle(folder):
         raise ModelError(
             cause.strip() or f"Exporting {model.name} failed (exit code {process.returncode})."

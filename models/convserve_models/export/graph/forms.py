@@ -1,4 +1,4 @@
-"""A plain graph's other forms: on disk, with a uint8 entry, and with other outputs."""
+"""Derives other forms of a plain graph: with external weights, uint8 input or other outputs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,16 +8,17 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from convserve_models.bundle.manifest import Preprocessing
-from convserve_models.export.graph.rewriting import rebuilt, rename
+from convserve_models.export.graph.rewriting import producers_of, rebuilt, rename
 from convserve_models.inference.session import EMBEDDING
 
 _AFTER_DENSE = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze"}
-_INLINE_BYTES = 64  # Shape inference has to read small tensors, such as Reshape's, in the graph.
+_INLINE_BYTES = 64  # Shape inference needs small tensors, such as Reshape's, inside the graph.
 
 
 def save_weights(model: onnx.ModelProto, weights: Path) -> onnx.ModelProto:
-    """Returns a small copy of the graph that points into `weights`. `model` is unchanged."""
-    source, tensors = model.graph, []
+    """Writes the weights file, and returns a copy of the graph that refers to it."""
+    source = model.graph
+    tensors = []
     with weights.open("wb") as file:
         for tensor in source.initializer:
             if len(data := tensor.raw_data) > _INLINE_BYTES:
@@ -40,9 +41,9 @@ def save_weights(model: onnx.ModelProto, weights: Path) -> onnx.ModelProto:
 
 
 def with_pixel_entry(plain: onnx.ModelProto, recipe: Preprocessing) -> onnx.ModelProto:
-    """The same network behind uint8 "pixels" [batch, height, width, channels]."""
+    """Returns the network with the uint8 input "pixels" [batch, height, width, channels]."""
     # The constants span a whole row. onnxruntime may move the arithmetic to channels-last, where
-    # broadcasting three values at a time would cost over a millisecond an image.
+    # broadcasting three values at a time would cost over a millisecond per image.
     row = (1, recipe.channels, 1, recipe.width)
     mean, std = (np.repeat(v, recipe.width).reshape(row) for v in (recipe.mean, recipe.std))
     constants = {"pixels.scale": 1 / (255 * std), "pixels.shift": -mean / std}
@@ -69,16 +70,16 @@ def pixels_input(recipe: Preprocessing) -> onnx.ValueInfoProto:
 
 
 def add_embedding(graph: onnx.GraphProto) -> None:
-    """Gives the input of the dense layer that makes the logits as a second output, if one does."""
-    makers = {name: node for node in graph.node for name in node.output}
+    """If the network ends in a dense layer, adds that layer's input as a second output."""
+    producers = producers_of(graph)
     constants = {tensor.name for tensor in graph.initializer}
-    node = makers.get(graph.output[0].name)
+    node = producers.get(graph.output[0].name)
     while node and (
         node.op_type in _AFTER_DENSE or (node.op_type == "Add" and node.input[1] in constants)
     ):
-        node = makers.get(node.input[0])
+        node = producers.get(node.input[0])
     if node and node.op_type in ("Gemm", "MatMul"):
-        for name in (EMBEDDING, "embedding.wide"):  # Whatever has the name gives it up.
+        for name in (EMBEDDING, "embedding.wide"):  # Free these names if they are in use.
             rename(graph, name, f"{name}.source")
         source = node.input[0]
         graph.node.append(
@@ -89,7 +90,7 @@ def add_embedding(graph: onnx.GraphProto) -> None:
 
 
 def with_outputs(graph: Path, names: Sequence[str]) -> bytes:
-    """A saved graph, changed to return these tensors."""
+    """Loads a saved graph, and changes it to return these tensors."""
     model = onnx.load(graph, load_external_data=False)
     model.graph.ClearField("output")
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

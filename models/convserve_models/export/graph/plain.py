@@ -1,11 +1,17 @@
-"""Bringing a classifier's graph, whoever exported it, to the form that a bundle holds."""
+"""Converts a classifier's graph, from any exporter, to the form that a bundle contains."""
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from convserve_models.bundle.manifest import HeadName
-from convserve_models.export.graph.rewriting import attribute, prune, put_in_front, rename
+from convserve_models.export.graph.rewriting import (
+    attribute,
+    producers_of,
+    prune,
+    put_in_front,
+    rename,
+)
 
 OPSET = 20
 
@@ -16,14 +22,14 @@ _RESHAPING = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> HeadName | None:
     """Changes the model to take RGB and to give "logits" [batch, classes].
 
-    Returns the final softmax or sigmoid that was cut off, which the server would apply again.
+    A final softmax or sigmoid is removed, since the server applies it. Returns which one it was.
     """
     graph = model.graph
     ranks = {
         value.name: len(value.type.tensor_type.shape.dim)
         for value in (*graph.input, *graph.value_info, *graph.output)
     }
-    for node in graph.node:  # Stack traces, with the paths of the machine that exported it.
+    for node in graph.node:  # Remove stack traces, which contain the exporting machine's paths.
         node.ClearField("metadata_props")
         node.ClearField("doc_string")
     _use_global_pooling(graph, ranks)
@@ -36,7 +42,7 @@ def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> HeadName | No
     scores = graph.output[0]
     scores.name = last.input[0] if last else scores.name
     flat = ranks.get(scores.name) == 2
-    rename(graph, "logits", "logits.source")  # Whatever has the name gives it up.
+    rename(graph, "logits", "logits.source")  # Free the name if it is in use.
     if flat:
         rename(graph, scores.name, "logits")
     else:
@@ -47,15 +53,15 @@ def make_plain(model: onnx.ModelProto, classes: int, bgr: bool) -> HeadName | No
 
 
 def _final_function(graph: onnx.GraphProto) -> onnx.NodeProto | None:
-    makers = {name: node for node in graph.node for name in node.output}
-    last = makers.get(graph.output[0].name)
+    producers = producers_of(graph)
+    last = producers.get(graph.output[0].name)
     while last and last.op_type in _RESHAPING:
-        last = makers.get(last.input[0])
+        last = producers.get(last.input[0])
     return last if last and last.op_type in _HEADS else None
 
 
 def _use_global_pooling(graph: onnx.GraphProto, ranks: dict[str, int]) -> None:
-    """Exporters write it as ReduceMean, for which onnxruntime has no integer kernel."""
+    """Exporters write global pooling as ReduceMean, which has no integer kernel in onnxruntime."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type != "ReduceMean" or ranks.get(node.input[0]) != 4:
@@ -77,7 +83,8 @@ def _put_filters_in_rows(graph: onnx.GraphProto, ranks: dict[str, int]) -> None:
         )
         if dense and node.input[1] in matrices and not attribute(node, "transB", 0):
             rows = numpy_helper.to_array(matrices[node.input[1]]).T
-            node.op_type, node.input[1] = "Gemm", f"{node.output[0]}.rows"
+            node.op_type = "Gemm"
+            node.input[1] = f"{node.output[0]}.rows"
             graph.initializer.append(numpy_helper.from_array(rows, node.input[1]))
             others = [a for a in node.attribute if a.name != "transB"]
             node.ClearField("attribute")

@@ -1,4 +1,4 @@
-"""What the rewrites of ONNX graphs share."""
+"""Utilities that the ONNX graph rewrites share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def rebuilt(
 
 
 def readers_of(graph: onnx.GraphProto) -> defaultdict[str, list[onnx.NodeProto]]:
-    """The nodes that take each tensor."""
+    """Maps each tensor's name to the nodes that read it."""
     readers = defaultdict(list)
     for node in graph.node:
         for name in node.input:
@@ -30,12 +30,17 @@ def readers_of(graph: onnx.GraphProto) -> defaultdict[str, list[onnx.NodeProto]]
     return readers
 
 
+def producers_of(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    """Maps each tensor's name to the node that computes it."""
+    return {name: node for node in graph.node for name in node.output}
+
+
 def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
 def rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """Renames a tensor wherever it is made or used."""
+    """Renames a tensor wherever it is produced or read."""
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [new if name == old else name for name in names]
@@ -67,6 +72,6 @@ def prune(graph: onnx.GraphProto) -> None:
 
 
 def inputs_of(node: onnx.NodeProto) -> set[str]:
-    """With those that the branches of an If or the body of a Loop take from around them."""
+    """A node's inputs, including outer tensors that an If's branches or a Loop's body read."""
     nested = (inner for attribute in node.attribute for inner in attribute.g.node)
     return set(node.input).union(*map(inputs_of, nested))

@@ -1,4 +1,4 @@
-"""Everything that quantizing a network learns from images, in two passes over them."""
+"""Collects the statistics that quantization needs, in two passes over the calibration images."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,11 +16,11 @@ Observe = Callable[[Sequence[str]], Iterable[Outputs]]
 
 
 class Calibration(NamedTuple):
-    """Means and ranges are those of the equalised network."""
+    """Means and ranges are those of the equalized network."""
 
     gains: Gains
-    means: list[list[float]]  # Of each channel, for the plan's `layer_inputs`.
-    ranges: dict[str, list[Range]]  # For its `activations`, by method, the usual best first.
+    means: list[list[float]]  # The channel means of each of the plan's `layer_inputs`.
+    ranges: dict[str, list[Range]]  # For its `activations`, by method, in the order to try them.
 
 
 def calibrate(plan: Plan, observe: Observe) -> Calibration:
@@ -38,13 +38,13 @@ def calibrate(plan: Plan, observe: Observe) -> Calibration:
         extremes[name] = low, high
     fine = {name: span for name, span in extremes.items() if not seen[name].is_coarse}
 
-    def equalised_tensors() -> Iterator[Outputs]:
+    def equalized_tensors() -> Iterator[Outputs]:
         for tensors in observe([*fine]) if fine else ():
             for name in tensors.keys() & factors.keys():
                 tensors[name] = by_channel(tensors[name]) * factors[name][:, np.newaxis]
             yield tensors
 
-    clipped = extremes | least_error_ranges(equalised_tensors(), fine)
+    clipped = extremes | least_error_ranges(equalized_tensors(), fine)
     return Calibration(
         gains,
         [_rounded(seen[name].means, digits=3) for name in plan.layer_inputs],
@@ -53,5 +53,5 @@ def calibrate(plan: Plan, observe: Observe) -> Calibration:
 
 
 def _rounded(values: Floats, digits: int) -> list[float]:
-    """A stored recipe is then small, and gives the very network that was judged."""
+    """Rounding here keeps a stored recipe small, yet it rebuilds exactly the checked network."""
     return [float(f"{value:.{digits}g}") for value in values.tolist()]

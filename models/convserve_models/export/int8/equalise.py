@@ -1,7 +1,8 @@
-"""Channel equalisation: making quiet channels louder, with the next layers' weights undoing it.
+"""Channel equalization: scales up channels with small values, and undoes that in the next layers.
 
-A tensor's channels share 255 steps, so a quiet channel gets few of them. Rescaling costs nothing at
-run time. The idea is from Nagel and others (2019), and the square root from SmoothQuant (2022).
+A tensor's channels share 255 quantization steps, so one with small values gets few of them.
+Rescaling costs nothing at run time. The idea is from Nagel and others (2019), and the square root
+is from SmoothQuant (2022).
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,13 +38,15 @@ class Stream:
 
 
 def find_streams(plan: Plan) -> list[Stream]:
-    """Those that only layers with weights write and read, in graph order."""
-    graph, layers = plan.model.graph, {node.output[0] for node in plan.layers}
+    """Returns the streams that only layers with weights write and read, in graph order."""
+    graph = plan.model.graph
+    layers = {node.output[0] for node in plan.layers}
     streams = {value.name: Stream([value.name], fixed=True) for value in graph.input}
     streams |= {name: Stream([name], fixed=True) for name in plan.constants}
     gates = {node.output[0] for node in graph.node if node.op_type in _GATES}
     for node in graph.node:
-        output, carried = node.output[0], _carried(node, plan, gates)
+        output = node.output[0]
+        carried = _carried(node, plan, gates)
         streams |= {name: Stream([name], fixed=True) for name in node.output}
         streams[output].fixed = not carried and output not in layers
         for name in carried:
@@ -64,7 +67,7 @@ def find_streams(plan: Plan) -> list[Stream]:
 
 def _carried(node: onnx.NodeProto, plan: Plan, gates: set[str]) -> list[str]:
     """The inputs whose gains reach the output unchanged."""
-    # A ReLU6 clips a louder channel sooner, but still above the peak that was seen.
+    # A ReLU6 clips a scaled-up channel sooner, but still above the peak that was seen.
     if node.op_type in _PASSING | _FLATTENING or plan.clips_at_zero(node):
         return [node.input[0]]
     if node.op_type == "Add":
@@ -86,14 +89,14 @@ def choose_gains(streams: Sequence[Stream], plan: Plan, seen: Mapping[str, Chann
             gains.append([])
             continue
         peaks = [np.maximum(channels.highs, -channels.lows) for channels in rounded]
-        loudness = np.max([peak / (peak.max() or 1) for peak in peaks], axis=0)
-        wanted = np.maximum(loudness, _MAX_GAIN**-2) ** -0.5
+        relative_peaks = np.max([peak / (peak.max() or 1) for peak in peaks], axis=0)
+        wanted = np.maximum(relative_peaks, _MAX_GAIN**-2) ** -0.5
         gains.append((np.log2(wanted) * _STEPS_PER_DOUBLING).round().astype(int).tolist())
     return gains
 
 
 def tensor_gains(streams: Sequence[Stream], gains: Gains) -> dict[str, Floats]:
-    """The factor of each channel, for the tensors that are scaled."""
+    """Maps the name of each scaled tensor to its channels' factors."""
     return {
         name: np.exp2(np.array(steps, np.float32) / _STEPS_PER_DOUBLING)
         for stream, steps in zip(streams, gains, strict=True)
@@ -101,11 +104,13 @@ def tensor_gains(streams: Sequence[Stream], gains: Gains) -> dict[str, Floats]:
     }
 
 
-def equalised(plan: Plan, gains: Gains) -> onnx.ModelProto:
-    """A model that gives the same logits, and whose tensors keep their names."""
-    factors, unchanged = tensor_gains(find_streams(plan), gains), np.ones(1, np.float32)
+def equalized(plan: Plan, gains: Gains) -> onnx.ModelProto:
+    """Applies the gains. The new model gives the same logits, and its tensors keep their names."""
+    factors = tensor_gains(find_streams(plan), gains)
+    unchanged = np.ones(1, np.float32)
     model = rebuilt(plan.model, plan.model.graph.node, [])
-    layers, constants = {node.output[0] for node in plan.layers}, dict(plan.constants)
+    layers = {node.output[0] for node in plan.layers}
+    constants = dict(plan.constants)
     for node in model.graph.node:
         if node.output[0] not in layers or factors.keys().isdisjoint([*node.input, *node.output]):
             continue
@@ -115,7 +120,7 @@ def equalised(plan: Plan, gains: Gains) -> onnx.ModelProto:
         scaled = weights.reshape(len(weights), -1) * after[:, np.newaxis]
         scaled = scaled.reshape(groups, len(weights) // groups, weights.shape[1], -1)
         scaled /= before.reshape(groups, 1, -1, 1)
-        # Under new names, since layers may share their weights.
+        # The scaled tensors get new names, since layers may share their weights.
         for place, value in enumerate([scaled.reshape(weights.shape), *(b * after for b in bias)]):
             node.input[place + 1] = name = f"{node.output[0]}.equalised.{place}"
             constants[name] = numpy_helper.from_array(value, name)

@@ -1,4 +1,4 @@
-"""Deciding which nodes of a float graph run on integers, and which tensors become uint8."""
+"""Decides which nodes of a float graph run on integers, and which tensors become uint8."""
 
 import hashlib
 import math
@@ -12,7 +12,7 @@ from convserve_models.export.graph.rewriting import attribute, readers_of
 Range = tuple[float, float]  # The lowest and the highest value to represent. It includes zero.
 
 WEIGHTED = {"Conv", "Gemm"}
-# onnxruntime has integer kernels for these. They pay only where their inputs are integers already.
+# onnxruntime has integer kernels for these. They help only if the inputs are already integers.
 _COMPUTING = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"}
 SELECTING = {"MaxPool", "Reshape", "Flatten"}  # Their outputs keep their input's scale.
 
@@ -28,8 +28,8 @@ _USEFUL_INPUTS = {
 class Plan:
     """`layers` are the convolutions and dense layers that could run on integers, in graph order.
 
-    All of them do, but for those whose places in that list are in `float_layers`. Leaving some
-    float never adds to `activations`.
+    All of them do, except those whose indexes are in `float_layers`. Leaving layers in floating
+    point never adds to `activations`.
     """
 
     def __init__(self, model: onnx.ModelProto, float_layers: Collection[int] = ()) -> None:
@@ -63,14 +63,14 @@ class Plan:
 
     @property
     def layout(self) -> str:
-        """Equal for graphs whose `activations` correspond, whatever the exporter named them."""
+        """A hash that is equal for graphs whose `activations` correspond, whatever their names."""
         makers = {node.output[0]: node.op_type for node in self.model.graph.node}
         shapes = [list(self.constants[node.input[1]].dims) for node in self.layers]
         outline = ([makers.get(name) for name in self.activations], shapes)
         return hashlib.sha256(repr(outline).encode()).hexdigest()[:16]
 
     def useful_bounds(self, activation: str) -> Range:
-        """Values beyond these change nothing downstream, so no uint8 steps are spent on them."""
+        """Values beyond these change nothing downstream, so the range can leave them out."""
         match sorted(self.readers[activation], key=lambda node: node.op_type):
             case [only]:
                 function = only.op_type
@@ -84,14 +84,13 @@ class Plan:
         """Only a transposed Gemm has a filter in each row, as a convolution does."""
         if node.op_type not in WEIGHTED:
             return False
-        by_row = node.op_type == "Conv" or attribute(node, "transB", 0) > attribute(
-            node, "transA", 0
-        )
+        only_weights_transposed = attribute(node, "transB", 0) > attribute(node, "transA", 0)
+        by_row = node.op_type == "Conv" or only_weights_transposed
         constant = [name in self.constants for name in node.input]
         return bool(by_row) and not constant[0] and all(constant[1:])
 
     def rectified(self, output: str) -> str:
-        """The result of a following ReLU or ReLU6, whose work a range from zero does for free."""
+        """Skips a following ReLU or ReLU6, since quantizing to a range from zero does its work."""
         match self.readers[output]:
             case [node] if node.op_type == "Relu" or self.clips_at_zero(node):
                 return str(node.output[0])

@@ -1,4 +1,4 @@
-"""Rewriting a float ONNX graph in the QDQ form, which onnxruntime fuses into integer kernels."""
+"""Rewrites a float ONNX graph in the QDQ form, which onnxruntime fuses into integer kernels."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,8 +21,9 @@ class _Grid(NamedTuple):
 def quantized(
     plan: Plan, ranges: Mapping[str, Range], means: Mapping[str, Sequence[float]]
 ) -> onnx.ModelProto:
-    """Takes a range for each of the plan's activations, and channels' means for layers' inputs."""
-    graph, builder = plan.model.graph, _Builder()
+    """`ranges` covers the plan's activations, and `means` has its layer inputs' channel means."""
+    graph = plan.model.graph
+    builder = _Builder()
     grids = {name: _grid(*ranges[name]) for name in plan.activations}
     if (first := graph.input[0].name) in grids:
         builder.quantize(first, grids[first])
@@ -38,7 +39,8 @@ def quantized(
         ]
         if output in plan.integer_layers:
             arrays = [numpy_helper.to_array(plan.constants[name]) for name in inputs[1:]]
-            scale, mean = grids[node.input[0]].scale, means.get(node.input[0], ())
+            scale = grids[node.input[0]].scale
+            mean = means.get(node.input[0], ())
             inputs[1:] = builder.parameters(output, scale, mean, *arrays)
         elif node.op_type in WEIGHTED and inputs[0] != node.input[0]:
             # Between DQ and Q, onnxruntime would quantize the layer after all. A copy hides the DQ.
@@ -71,7 +73,8 @@ class _Builder:
 
     def quantize(self, name: str, grid: _Grid) -> None:
         parameters = self._constants(name, scale=grid.scale, zero_point=grid.zero_point)
-        integers, self.rounded[name] = f"{name}.uint8", f"{name}.rounded"
+        integers = f"{name}.uint8"
+        self.rounded[name] = f"{name}.rounded"
         self.nodes += [
             helper.make_node("QuantizeLinear", [name, *parameters], [integers]),
             helper.make_node("DequantizeLinear", [integers, *parameters], [self.rounded[name]]),

@@ -1,4 +1,4 @@
-"""Choosing activation ranges from histograms, whose size does not grow with the images."""
+"""Chooses activation ranges from histograms, so memory does not grow with the number of images."""
 
 from collections.abc import Iterable, Mapping
 
@@ -23,18 +23,18 @@ def least_error_ranges(
 
 
 def _histogram(values: NDArray[np.float32], low: float, high: float) -> NDArray[np.intp]:
-    """Without the zeros, which are always exact. It is several times quicker than numpy's."""
+    """Leaves out zeros, which quantize exactly. This is several times faster than np.histogram."""
     places = (np.compress(values != 0, values) - low) * (_BINS / max(high - low, 1e-20))
     return np.bincount(places.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 
 
 def _least_squared_error(counts: NDArray[np.float64], low: float, high: float) -> Range:
     """Balances the error of clipping the tails against that of rounding to coarser steps."""
-    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
+    centers = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
     shares = np.linspace(1, 0.1, 46)[:, np.newaxis]
     lows, highs = low * shares, high * shares
-    clipped_below = np.square(np.maximum(lows - centres, 0)) @ counts
-    clipped_above = np.square(np.maximum(centres - highs, 0)) @ counts
+    clipped_below = np.square(np.maximum(lows - centers, 0)) @ counts
+    clipped_above = np.square(np.maximum(centers - highs, 0)) @ counts
     rounded = counts.sum() * np.square((highs.T - lows) / 255) / 12
     errors = clipped_below[:, np.newaxis] + clipped_above + rounded
     best_low, best_high = np.unravel_index(errors.argmin(), errors.shape)

@@ -1,4 +1,4 @@
-"""Finding the layers that int8 harms most, in a number of runs that no network can raise."""
+"""Finds the layers that int8 harms most, in a number of runs that is bounded at any depth."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,17 +14,17 @@ from convserve_models.progress import Progress
 # FP32's top-1 on about 97% of photos.
 TOLERABLE_DIVERGENCE = 0.012
 
-_MAX_PROBES = 96  # A deeper network is probed in runs of neighbouring layers.
+_MAX_PROBES = 96  # A deeper network is probed in groups of neighboring layers.
 _PROBE_IMAGES = 8
 _FLOAT_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2)
 
 
 class Choice(NamedTuple):
-    method: str  # Of the activation ranges.
+    method: str  # How the activation ranges are chosen.
     float_layers: Sequence[int]
 
 
-# The outputs of the quantized network for the first so many calibration images.
+# Quantizes the network as chosen, and returns its outputs for the first N calibration images.
 Run = Callable[[Choice, int], Outputs]
 
 
@@ -36,9 +36,10 @@ def promising_choices(
     layers: int,
     progress: Progress,
 ) -> Iterator[Choice]:
-    """First those that stay close to FP32, with the fewest float layers first. Then the closest.
+    """Yields the choices that stay close to FP32, those with the fewest float layers first.
 
-    It is lazy: a network that does well with no float layer is never probed.
+    The other choices follow, the closest first. This is lazy, so a network that does well with no
+    float layers is never probed.
     """
     too_far = []
     for float_layers in _growing_sets(run, head, reference, methods[0], layers, progress):
@@ -55,7 +56,7 @@ def promising_choices(
 def _growing_sets(
     run: Run, head: Head, reference: Outputs, method: str, layers: int, progress: Progress
 ) -> Iterator[list[int]]:
-    """No layer, and then more and more of those that do most harm when quantized alone."""
+    """Yields no layers, and then ever more of those that do the most harm when quantized alone."""
     yield []
     if layers < 2:
         return

@@ -1,8 +1,8 @@
-"""The first convolution, run straight on the uint8 pixels.
+"""Runs the first convolution directly on the uint8 pixels.
 
-The normalisation goes into its weights, so the input is neither converted nor rounded. And as
-onnxruntime's fast kernel takes channels in fours, four neighbouring pixels are read as one. Each
-position then gives several neighbouring outputs, which lie in memory just as they should.
+The normalization is folded into its weights, so the input is neither converted nor rounded. Since
+onnxruntime's fast kernel takes channels in groups of four, four neighboring pixels are read as one.
+Each position then gives several neighboring outputs, which are already in the correct memory order.
 """
 
 import math
@@ -26,7 +26,7 @@ _TO_PLANES, _FROM_PLANES = [0, 3, 1, 2], [0, 2, 3, 1]
 def with_pixel_stem(
     plan: Plan, quantized: onnx.ModelProto, recipe: Preprocessing
 ) -> onnx.ModelProto:
-    """The plan's quantized graph behind "pixels". Other first steps get the usual entry."""
+    """Adds the "pixels" input. Without a plain first convolution, it uses `with_pixel_entry`."""
     readers = plan.readers[plan.model.graph.input[0].name]
     if len(readers) != 1 or not _is_plain(stem := readers[0], plan):
         return with_pixel_entry(quantized, recipe)
@@ -37,14 +37,14 @@ def with_pixel_stem(
     top, left, bottom, right = attribute(stem, "pads", [0] * 4)
     rows = (top + recipe.height + bottom - kernel[0]) // down + 1
     columns = (left + recipe.width + right - kernel[1]) // across + 1
-    pack = math.lcm(_CHANNELS_AT_ONCE, across)  # Pixels that are read as one,
-    phases = pack // across  # and the outputs that they give.
+    pack = math.lcm(_CHANNELS_AT_ONCE, across)  # The number of pixels that are read as one.
+    phases = pack // across  # The number of outputs that they give.
     reach = math.ceil((pack - across + kernel[1]) / pack)
     positions = math.ceil(columns / phases)
     width = max(positions - 1 + reach, math.ceil((left + recipe.width) / pack)) * pack
     spare_columns = (width // pack - reach + 1) * phases - columns
 
-    # The network pads its normalised input with zeros, which is the mean colour.
+    # The network pads its normalized input with zeros, which is the mean color.
     mean, std = (255 * np.array(values) for values in (recipe.mean, recipe.std))
     frame = np.tile(mean.round().astype(np.uint8), (top + recipe.height + bottom, width, 1))
     frame[top : top + recipe.height, left : left + recipe.width] = 0
@@ -119,7 +119,7 @@ def _parameters(
     mean: NDArray[np.float64],
     std: NDArray[np.float64],
 ) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.int32]]:
-    """Integer weights for raw pixels, their scales, and the bias in steps of those."""
+    """Returns integer weights for raw pixels, their scales, and the bias in units of the scales."""
     raw = (weights / std[:, np.newaxis, np.newaxis]).astype(np.float32)
     wide_bias = np.zeros(len(raw)) + bias
     integers, scales = quantize_weights(raw, least_scales(wide_bias, 1), shifting=True)

@@ -1,4 +1,4 @@
-"""What each channel of a network's tensors does on the calibration images."""
+"""Measures the minimum, maximum and mean of each channel over the calibration images."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,13 +15,14 @@ class Channels(NamedTuple):
     lows: Floats
     highs: Floats
     means: Floats
-    positions: int  # Values of each channel, for one image.
+    positions: int  # The number of values in each channel, for one image.
 
     @property
     def is_coarse(self) -> bool:
-        """Such a tensor is late in the network, where a channel may fire for one class alone.
+        """Whether the tensor has few positions, in which case it is not equalized or clipped.
 
-        A few images don't show its peaks, and its largest values are the answer, not outliers.
+        Such a tensor is late in the network, where a channel may fire for only one class. A few
+        images don't show its peaks, and its largest values carry the prediction.
         """
         return self.positions < _FEW_POSITIONS
 
@@ -30,7 +31,7 @@ class Channels(NamedTuple):
 
 
 def by_channel(values: Floats) -> Floats:
-    """[channels, positions]. A tensor's channels are its second axis."""
+    """Reshapes to [channels, positions]. A tensor's channels are its second axis."""
     values = np.atleast_2d(values)
     return values.swapaxes(0, 1).reshape(values.shape[1], -1)
 

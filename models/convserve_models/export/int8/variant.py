@@ -1,4 +1,4 @@
-"""Adding the int8 variant to a bundle: from images, or from a recipe made earlier."""
+"""Adds the int8 variant to a bundle, by calibrating on images or from a stored recipe."""
 
 import functools
 import itertools
@@ -12,9 +12,9 @@ import onnx
 
 from convserve_models.bundle.manifest import GateResult
 from convserve_models.bundle.verdict import describe
-from convserve_models.export.gate import ATTEMPTS, judge
+from convserve_models.export.gate import ATTEMPTS, run_gate
 from convserve_models.export.int8.calibration import Calibration, calibrate
-from convserve_models.export.int8.equalise import Gains, equalised
+from convserve_models.export.int8.equalise import Gains, equalized
 from convserve_models.export.int8.plan import Plan, Range
 from convserve_models.export.int8.qdq import quantized
 from convserve_models.export.int8.sensitivity import Choice, promising_choices
@@ -29,7 +29,7 @@ MIN_SPEEDUP = 1.05
 
 
 class Int8Recipe(msgspec.Struct, frozen=True, kw_only=True):
-    """All that is needed to build an int8 variant again, and how it did at the gate."""
+    """Everything that is needed to rebuild an int8 variant, and its result at the gate."""
 
     weights_sha256: str
     layout: str
@@ -49,7 +49,7 @@ class _Quantizer:
     calibration: Calibration
 
     def __post_init__(self) -> None:
-        self._model = equalised(self.plan, self.calibration.gains)
+        self._model = equalized(self.plan, self.calibration.gains)
 
     def write(self, choice: Choice) -> None:
         ranges = zip(self.plan.activations, self.calibration.ranges[choice.method], strict=True)
@@ -67,11 +67,12 @@ def add_calibrated(
     min_agreement: float | None,
     progress: Progress,
 ) -> Int8Recipe | None:
-    """Chooses on the calibration images, and keeps the first choice that passes the gate.
+    """Ranks choices on the calibration images, and keeps the first one that passes the gate.
 
-    `fp32` has the answers for the held-out images.
+    `fp32` has FP32's outputs for the held-out images.
     """
-    plan, head = Plan(model), writer.head
+    plan = Plan(model)
+    head = writer.head
     if not plan.layers:
         progress.say("No int8 variant: the network has no convolution or dense layer to quantize.")
         return None
@@ -85,13 +86,15 @@ def add_calibrated(
         quantizer.write(choice)
         return writer.outputs("int8", samples.calibration[:images])
 
-    quantizer = _Quantizer(writer, plan, calibration := calibrate(plan, observe))
-    exact, methods = writer.outputs("fp32", samples.calibration), list(calibration.ranges)
+    calibration = calibrate(plan, observe)
+    quantizer = _Quantizer(writer, plan, calibration)
+    exact = writer.outputs("fp32", samples.calibration)
+    methods = list(calibration.ranges)
     choices = promising_choices(run, head, exact, methods, len(plan.layers), progress)
     for choice in itertools.islice(choices, ATTEMPTS):
         quantizer.write(choice)
         outputs = writer.outputs("int8", progress.track(samples.held_out, "Checking int8"))
-        gate, failure = judge(head, fp32, outputs, samples.labels, min_agreement)
+        gate, failure = run_gate(head, fp32, outputs, samples.labels, min_agreement)
         title = f"int8 with {choice.method} ranges{_left_float(choice.float_layers, plan)}"
         if failure:
             progress.say(f"{title} fails: {failure}. It has {describe(gate)}.")
@@ -101,8 +104,8 @@ def add_calibrated(
         if EMBEDDING in outputs and EMBEDDING in fp32:
             cosines = _cosines(outputs[EMBEDDING], fp32[EMBEDDING])
             progress.say(
-                f"int8's embeddings have a cosine to FP32's of {cosines.mean():.4f} on average, "
-                f"and {cosines.min():.4f} at worst."
+                f"The cosine similarity of int8's embeddings to FP32's is {cosines.mean():.4f} on "
+                f"average, and {cosines.min():.4f} at worst."
             )
         return Int8Recipe(
             weights_sha256=writer.classifier.source.weights_sha256,
@@ -127,24 +130,25 @@ def _cosines(first: Floats, second: Floats) -> Floats:
 def add_from_recipe(
     writer: BundleWriter, model: onnx.ModelProto, file: Path, progress: Progress
 ) -> Int8Recipe | None:
-    recipe, plan = msgspec.json.decode(file.read_bytes(), type=Int8Recipe), Plan(model)
+    recipe = msgspec.json.decode(file.read_bytes(), type=Int8Recipe)
+    plan = Plan(model)
     checksum = writer.classifier.source.weights_sha256
     if (recipe.weights_sha256, recipe.layout) != (checksum, plan.layout):
         progress.say(
-            "No int8 variant: the stored ranges were measured on another graph than the one this "
-            "PyTorch exports. Make one with --calibrate IMAGE_DIR."
+            "No int8 variant: the stored ranges do not match the graph that this release of "
+            "PyTorch exports. To calibrate new ones, add --calibrate IMAGE_DIR."
         )
         return None
     calibration = Calibration(recipe.gains, recipe.means, {recipe.method: recipe.ranges})
     _Quantizer(writer, plan, calibration).write(Choice(recipe.method, recipe.float_layers))
     writer.accept("int8", recipe.gate)
     left_float = _left_float(recipe.float_layers, plan)
-    progress.say(f"int8 from stored ranges{left_float}, which gave {describe(recipe.gate)}.")
+    progress.say(f"int8 uses stored ranges{left_float}, which gave {describe(recipe.gate)}.")
     return recipe
 
 
 def _left_float(layers: Sequence[int], plan: Plan) -> str:
-    return f" and {len(layers)} of {len(plan.layers)} layers left float" if layers else ""
+    return f" and {len(layers)} of {len(plan.layers)} layers in floating point" if layers else ""
 
 
 def keep_if_faster(writer: BundleWriter, min_speedup: float, progress: Progress) -> None:
@@ -154,12 +158,12 @@ def keep_if_faster(writer: BundleWriter, min_speedup: float, progress: Progress)
     speedup = fp32 / int8
     progress.say(
         f"int8 is {writer.megabytes('int8'):.3g} MB against FP32's {writer.megabytes('fp32'):.3g} "
-        f"MB, and runs at {speedup:.2f}x its speed "
-        f"({int8:.3g} ms against {fp32:.3g} ms an image on one core here)."
+        f"MB, and is {speedup:.2f}x as fast ({int8:.3g} ms against {fp32:.3g} ms per image, on one "
+        "core of this machine)."
     )
     if speedup < min_speedup:
         progress.say(
-            f"No int8 variant: it has to reach {min_speedup:g}x. To keep it for another CPU, add "
-            "--min-speedup 0."
+            f"No int8 variant: its speed-up has to reach {min_speedup:g}x. To keep it for another "
+            "CPU, add --min-speedup 0."
         )
         writer.remove("int8")

@@ -1,13 +1,13 @@
-"""Rounding weights to int8, so that every CPU gives the same sums and little accuracy is lost."""
+"""Rounds weights to int8, so that every CPU gives the same sums and little accuracy is lost."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-# x86 without VNNI adds two neighbouring uint8 x int8 products in 16 bits, and saturates. That
+# x86 without VNNI adds two neighboring uint8 x int8 products in 16 bits, and saturates. That
 # can't happen while |w0 + w1| <= 128, since 255 * 128 < 2**15. Rounding moves a pair's sum by at
-# most 2. Halving the range of every weight, the usual cure, loses far more precision.
+# most 2. Halving the range of every weight, the usual fix, loses far more precision.
 _LIMIT = 126.99
 
 _VALUES_AT_ONCE = 2**22  # Bounds the working memory for a dense layer like VGG's first.
@@ -21,9 +21,10 @@ def least_scales(bias: Floats, input_scale: float) -> Floats:
 def quantize_weights(
     weights: NDArray[np.float32], least: Floats, shifting: bool = False
 ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """Integers shaped like `weights` ([filters, inputs, ...]), and each filter's scale.
+    """Returns integers shaped like `weights` ([filters, inputs, ...]), and each filter's scale.
 
-    `shifting` is for a filter that will be laid out at other offsets, and so in other pairs.
+    Set `shifting` if the filters will be placed at other offsets, where their weights pair up
+    differently.
     """
     filters = weights.reshape(*weights.shape[:2], -1)
     integers = np.empty(filters.shape, np.int8)
@@ -43,7 +44,7 @@ def mean_errors(
     scales: NDArray[np.float32],
     input_means: Floats,
 ) -> Floats:
-    """What rounding adds to each filter's output on average, which its bias can take off again."""
+    """The mean error that rounding adds to each filter's output, which its bias can subtract."""
     groups = len(input_means) // weights.shape[1]
     shape = groups, len(weights) // groups, weights.shape[1], -1
     means = input_means.reshape(groups, -1)
@@ -66,7 +67,7 @@ def _peaks(filters: Floats, shifting: bool) -> Floats:
 def _round_keeping_sums(filters: Floats) -> Floats:
     """Rounds up or down so that the errors cancel within each kernel and within each filter.
 
-    Neighbouring activations are alike, and after a ReLU all are positive, so it is mostly the sum
+    Neighboring activations are alike, and after a ReLU all are positive, so it is mostly the sum
     of the errors that reaches the output. The idea is SQuant's (Guo and others, 2022).
     """
     kernels = filters.sum(axis=2)

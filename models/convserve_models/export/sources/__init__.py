@@ -1,4 +1,4 @@
-"""Where classifiers come from. Each source is imported on use, as each needs other packages."""
+"""Loads a classifier from its source. Sources need different packages, so imports are lazy."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
         from convserve_models.export.sources.saved_program import program_classifier
 
         return program_classifier(Path(model.target), options, progress)
-    if model.kind == "transformers" and model.target not in ZOO:
+    if model.kind == "hub" or (model.kind == "folder" and model.target not in ZOO):
         from convserve_models.export.sources.transformers_hub import transformers_classifier
 
         return transformers_classifier(model.target, options, progress)
@@ -37,9 +37,15 @@ def load_classifier(model: ModelSpec, options: SourceOptions, progress: Progress
     if model.target in ZOO:
         from convserve_models.export.sources.zoo import zoo_classifier
 
+        if model.kind == "folder":
+            progress.say(
+                f"Using the zoo's {model.target}. To export the folder with that name, give "
+                f"./{model.target} as MODEL."
+            )
         return zoo_classifier(model.target, options, progress)
     raise ModelError(
-        f"The zoo has no model {model.target!r}. It has {', '.join(ZOO)}. For another, use "
+        f"The zoo has no model {model.target!r}. It has {', '.join(ZOO)}. For other models, use "
         "timm:NAME, torchvision:NAME, MODULE:FACTORY, hf:OWNER/NAME, a save_pretrained folder, "
-        "FILE.pt2 or FILE.onnx. A checkpoint goes with a zoo name or the first three, as --weights."
+        "FILE.pt2 or FILE.onnx. To export a checkpoint, name its architecture as MODEL and give "
+        "the file as --weights."
     )

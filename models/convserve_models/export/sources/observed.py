@@ -1,6 +1,6 @@
-"""Finding the recipe that does what another library's transform does, by trying it on pictures.
+"""Finds the preprocessing that matches another library's transform, by running it on test images.
 
-That library's settings mean different things in each of its classes, so they are not read.
+The transform's settings are not read, since they mean different things in each of its classes.
 """
 
 import itertools
@@ -16,17 +16,21 @@ from convserve_models.imaging import normalised, prepare
 from convserve_models.inference.session import Floats
 from convserve_proto import RawImage
 
-# Their margins are odd and even, which shows how a crop is rounded.
+# These give both odd and even crop margins, which reveals how the crop's offset is rounded.
 _SIZES = ((601, 403), (410, 555), (523, 400), (400, 437), (647, 431), (450, 450))
-_MAX_MEAN_LEVELS = 0.5  # Of 255. On noise, another filter or a shift gives several times this.
+# The allowed mean difference, out of 255. Another filter or crop gives several times this.
+_MAX_MEAN_LEVELS = 0.5
 
 
 def observe_preprocessing(
     transform: Callable[[Image.Image], Floats],
 ) -> tuple[Preprocessing, bool] | None:
-    """The recipe, and whether blue comes first. `transform` gives [channels, height, width]."""
+    """Returns the preprocessing and whether it is BGR, or None if nothing matches.
+
+    `transform` must return [channels, height, width].
+    """
     black, white, red = (
-        transform(Image.new("RGB", _SIZES[0], colour)) for colour in ("black", "white", "red")
+        transform(Image.new("RGB", _SIZES[0], color)) for color in ("black", "white", "red")
     )
     if black.ndim != 3 or len(black) != 3:
         return None
@@ -41,14 +45,14 @@ def observe_preprocessing(
         "std": [float(f"{value:.5g}") for value in 1 / (high - low)],
     }
     noise = np.random.default_rng(0)
-    pictures = [noise.integers(0, 256, (height, width, 3), np.uint8) for width, height in _SIZES]
-    expected = [transform(Image.fromarray(picture))[order] for picture in pictures]
+    images = [noise.integers(0, 256, (height, width, 3), np.uint8) for width, height in _SIZES]
+    expected = [transform(Image.fromarray(image))[order] for image in images]
     if any(each.shape != black.shape for each in expected):
         return None
 
     def reproduces(recipe: Preprocessing) -> bool:
-        for picture, theirs in zip(pictures, expected, strict=True):
-            pixels = prepare(RawImage(len(picture), len(picture[0]), 3, picture.tobytes()), recipe)
+        for image, theirs in zip(images, expected, strict=True):
+            pixels = prepare(RawImage(len(image), len(image[0]), 3, image.tobytes()), recipe)
             gap = np.abs(normalised(pixels[np.newaxis], recipe)[0] - theirs).mean(axis=(1, 2))
             if not (gap * recipe.std * 255).max() <= _MAX_MEAN_LEVELS:
                 return False

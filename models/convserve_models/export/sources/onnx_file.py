@@ -1,4 +1,4 @@
-"""A classifier that is an ONNX file already. Nothing here needs torch."""
+"""Loads a classifier from an ONNX file. Nothing here needs torch."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _QUANTIZED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 
 def onnx_classifier(path: Path, options: SourceOptions, progress: Progress) -> Classifier:
     if options.weights:
-        raise ModelError("An ONNX file holds its own weights. Leave out --weights.")
+        raise ModelError("An ONNX file contains its own weights. Leave out --weights.")
     network = OnnxNetwork(path)
     recipe = network.completed(options.preprocessing).resolve(None, str(path))
     classifier = options.classifier(network, recipe, own_source("onnx", path))
@@ -36,57 +36,61 @@ def onnx_classifier(path: Path, options: SourceOptions, progress: Progress) -> C
     for key in (key for key in NAME_KEYS if key in metadata):
         with contextlib.suppress(DatasetError):
             if len(names := parse_class_names(metadata[key], path)) == len(classifier.labels):
-                progress.say(f"Taking the class names from the file's metadata, under {key!r}.")
+                progress.say(f"Using the class names under {key!r} in the file's metadata.")
                 return dataclasses.replace(classifier, labels=names)
         progress.say(
-            f"The file's metadata has {key!r}, but not a name for each class. Add --labels."
+            f"{key!r} in the file's metadata does not have one name for each class. To name the "
+            "classes, add --labels."
         )
     return classifier
 
 
 class OnnxNetwork:
-    """Its answers come from the file as it is, so that they check every change made to it."""
+    """`run` uses the unmodified file, so that it checks every change that export makes."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self.reference = path, path.name
+        self._path = path
+        self.reference = path.name
         if not path.is_file():
             raise ModelError(f"There is no file {path}. Check the path.")
         self._session = self._open(path)
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in (_FLOAT, _UINT8):
-            takes = ", ".join(f"{value.name} {value.type} {value.shape}" for value in inputs)
+            takes = ", ".join(map(_described, inputs)) or "no input"
             raise ModelError(
                 f"{path} takes {takes}. convserve needs one input, a batch of float32 or uint8 "
                 "images."
             )
         scores = [value.name for value in outputs if value.type == _FLOAT]
         if len(scores) != 1 and "logits" not in scores:
-            gives = ", ".join(f"{value.name} {value.type}" for value in outputs)
+            gives = ", ".join(map(_described, outputs))
             raise ModelError(
                 f"{path} gives {gives}. convserve needs one float32 output, or one named logits. "
                 "onnx.utils.extract_model can drop the others."
             )
-        self._input, self._output = inputs[0], "logits" if "logits" in scores else scores[0]
+        self._input = inputs[0]
+        self._output = "logits" if "logits" in scores else scores[0]
 
         batch, *sides = (n if isinstance(n, int) and n > 0 else None for n in self._input.shape)
         if (sides[0] in (1, 3)) == (sides[2] in (1, 3)) and any(sides):
             raise ModelError(
-                f"{path} takes {self._input.shape}. convserve needs 1 or 3 channels, on the "
+                f"{path} takes {_described(self._input)}. convserve needs 1 or 3 channels, on the "
                 "second axis or the last."
             )
-        self._batch, self._channels_last = batch or 1, sides[2] in (1, 3)
+        self._batch = batch or 1
+        self._channels_last = sides[2] in (1, 3)
         self._channels = sides.pop(2 if self._channels_last else 0)
         self._height, self._width = sides
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.advice = (
-            f"The file is made for a batch size of {batch}, which could not be freed. Export it "
-            "again with a dynamic batch axis."
+            f"The file has a fixed batch size of {batch}, which export could not make dynamic. "
+            "Create the file again with a dynamic batch axis."
             if batch
             else USUAL_ADVICE
         )
 
     def completed(self, options: PreprocessingOptions) -> PreprocessingOptions:
-        """With what the file's input settles."""
+        """Fills in the options that the file's input determines."""
         size = (self._height, self._width) if self._height and self._width else None
         options = dataclasses.replace(
             options, size=options.size or size, channels=options.channels or self._channels
@@ -95,7 +99,10 @@ class OnnxNetwork:
             return options
         divisor = [std * 255 / options.pixel_max for std in options.std or ()]
         if any(options.mean or ()) or not np.allclose(divisor, 1):
-            raise ModelError(f"{self._path} takes uint8 pixels. Leave out --mean and --std.")
+            raise ModelError(
+                f"{self._path} takes uint8 pixels and normalizes them itself. Leave out --mean and "
+                "--std."
+            )
         return dataclasses.replace(options, mean=(0,), std=(1,), pixel_max=255)
 
     def run(self, image: Floats) -> Floats:
@@ -106,12 +113,12 @@ class OnnxNetwork:
         return scores[:1] if self._batch > 1 else scores
 
     def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
-        """The graph is all that there is."""
+        """Writes nothing, since only the graph is known."""
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
         model = self._load()
         graph = model.graph
-        for name in ("input", "pixels"):  # The bundle's own names.
+        for name in ("input", "pixels"):  # Free the names that the bundle uses.
             rename(graph, name, f"{name}.source")
         rename(graph, graph.input[0].name, "input")
         if self._channels_last:
@@ -123,25 +130,27 @@ class OnnxNetwork:
         graph.input[0].CopyFrom(helper.make_tensor_value_info("input", TensorProto.FLOAT, shape))
 
         model = self._folded(model)
-        _free_the_batch(model, self._batch)
+        _make_batch_dynamic(model, self._batch)
         _forget_shapes(model.graph)
         return onnx.shape_inference.infer_shapes(model)
 
     def _load(self) -> onnx.ModelProto:
-        """With one input and one output, at the bundle's opset or a later one."""
+        """Loads the model with one input and one output, at the bundle's opset or a later one."""
         model = onnx.load(self._path)
         if any(node.op_type in _QUANTIZED for node in model.graph.node):
             raise ModelError(
-                f"{self._path} is quantized already. Export the float model, and add --calibrate "
+                f"{self._path} is already quantized. Export the float model, and add --calibrate "
                 "for an int8 variant that is checked against it."
             )
-        model.ir_version = max(model.ir_version, _IR_VERSION)  # Early ones list weights as inputs.
+        model.ir_version = max(
+            model.ir_version, _IR_VERSION
+        )  # Early versions list weights as inputs.
         if next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")) < OPSET:
             try:
                 model = onnx.version_converter.convert_version(model, OPSET)
             except Exception as error:  # Its errors share no base class.
                 raise ModelError(
-                    f"{self._path} can't be raised to opset {OPSET}: {summary(error)}. Export it "
+                    f"{self._path} can't be upgraded to opset {OPSET}: {summary(error)}. Export it "
                     "again at a later opset."
                 ) from error
         graph = model.graph
@@ -154,7 +163,7 @@ class OnnxNetwork:
         return model
 
     def _folded(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        """With constants, BatchNorm and biases folded into the layers, in standard operators."""
+        """Folds constants, BatchNorm and biases into the layers, using only standard operators."""
         with tempfile.TemporaryDirectory() as scratch:
             self._open(model.SerializeToString(), saved := Path(scratch, "folded.onnx"))
             model = onnx.load(saved)
@@ -180,19 +189,27 @@ class OnnxNetwork:
         except Exception as error:  # Its errors share no base class.
             raise ModelError(
                 f"onnxruntime can't load {self._path}: {summary(error)}. Check that the file is "
-                "whole, and that any file of external data lies beside it."
+                "complete, and that any external data file is in the same folder."
             ) from error
 
 
+def _described(value: onnxruntime.NodeArg) -> str:
+    """Describes an input or an output, as in "x (float, N x 3 x 224 x 224)"."""
+    kind = value.type.removeprefix("tensor(").removesuffix(")") if value.shape else value.type
+    shape = " x ".join(str(side or "?") for side in value.shape)
+    return f"{value.name} ({kind}, {shape})" if shape else f"{value.name} ({kind})"
+
+
 def _forget_shapes(graph: onnx.GraphProto) -> None:
-    """Those in the file may hold for one batch size alone."""
+    """Removes the stored shapes, which may be valid for only one batch size."""
     graph.ClearField("value_info")
     graph.output[0].type.tensor_type.ClearField("shape")
 
 
-def _free_the_batch(model: onnx.ModelProto, batch: int) -> None:
-    """Exporters write their example's sizes into each Reshape, the batch in the first of them."""
-    graph, axis = model.graph, model.graph.input[0].type.tensor_type.shape.dim[0]
+def _make_batch_dynamic(model: onnx.ModelProto, batch: int) -> None:
+    """Exporters hard-code their example's sizes in each Reshape, with the batch in the first."""
+    graph = model.graph
+    axis = graph.input[0].type.tensor_type.shape.dim[0]
     axis.dim_value = batch
     _forget_shapes(graph)
     inferred = onnx.shape_inference.infer_shapes(model).graph
@@ -208,8 +225,8 @@ def _free_the_batch(model: onnx.ModelProto, batch: int) -> None:
             if not shape or not (shape[0] == batch or (min(shape) > 0 and shape[0] % batch == 0)):
                 continue
             if (known := shapes.get(node.output[0])) and all(known):
-                shape = known  # With no -1 left, the first size can be that.
+                shape = known  # This has no -1, which leaves that free for the first size.
             shape[0] = 0 if -1 in shape else -1  # 0 copies the input's size.
-            node.ClearField("attribute")  # Its only one, allowzero, would stop that.
+            node.ClearField("attribute")  # The only attribute, allowzero, would prevent that.
             node.input[1] = f"{node.output[0]}.shape"
             graph.initializer.append(numpy_helper.from_array(np.array(shape), node.input[1]))

@@ -1,4 +1,4 @@
-"""A network that the user's own code builds."""
+"""Loads a network that the user's own code builds."""
 
 import dataclasses
 import pkgutil
@@ -27,15 +27,15 @@ def factory_classifier(factory: str, options: SourceOptions, progress: Progress)
         module = pkgutil.resolve_name(title)()
     except Exception as error:  # The user's code may raise anything.
         raise ModelError(
-            f"{factory} failed with {type(error).__name__}: {summary(error)}. It has to be a "
-            "function or class that takes no arguments, in a module of this folder or on Python's "
-            "path."
+            f"{factory} failed with {type(error).__name__}: {summary(error)}. It must be a "
+            "function or class that takes no arguments, in a module in the working folder or on "
+            "Python's path."
         ) from error
     if not isinstance(module, nn.Module):
-        raise ModelError(f"{factory} has to return an nn.Module, not a {type(module).__name__}.")
+        raise ModelError(f"{factory} must return an nn.Module, not a {type(module).__name__}.")
     from_timm = hasattr(module, "pretrained_cfg")
     if not options.weights:
-        progress.say(f"No --weights: the network keeps those that {title} gave it.")
+        progress.say(f"No --weights was given, so using the weights that {title} sets.")
         classifier = module_classifier(module, recipe, options, title)
         return dataclasses.replace(classifier, from_timm=from_timm)
 

@@ -1,4 +1,4 @@
-"""A PyTorch module as a network to export."""
+"""Runs a PyTorch module, and converts it to ONNX."""
 
 import contextlib
 import hashlib
@@ -18,12 +18,12 @@ from convserve_models.errors import ModelError, summary
 from convserve_models.export.classifier import USUAL_ADVICE
 from convserve_models.export.graph.plain import OPSET
 from convserve_models.inference.session import Floats
-from convserve_models.weights.checkpoint import TORCHSCRIPT_CURE
+from convserve_models.weights.checkpoint import TORCHSCRIPT_REMEDY
 
 
 @dataclass
 class TorchNetwork:
-    """Takes the module over: it ends on the CPU, in FP32 and in evaluation mode."""
+    """Changes the module in place: it is moved to the CPU, and set to FP32 and evaluation mode."""
 
     module: torch.nn.Module
     reference = "PyTorch"
@@ -35,14 +35,16 @@ class TorchNetwork:
         if isinstance(self.module, parallel):
             self.module = self.module.module
         if isinstance(self.module, torch.jit.ScriptModule):
-            raise ModelError(f"PyTorch's exporter does not take TorchScript. {TORCHSCRIPT_CURE}")
+            raise ModelError(
+                f"PyTorch's exporter does not accept TorchScript. {TORCHSCRIPT_REMEDY}"
+            )
         self.module.to("cpu", torch.float32)
         with contextlib.suppress(NotImplementedError):  # A torch.export program has only one mode.
             self.module.eval()
         self.module.register_forward_hook(lambda module, inputs, answer: _logits_of(answer))
 
     def checksum(self) -> str:
-        """Of the weights, where they came in no file."""
+        """The SHA-256 of the tensors, for weights that did not come from a file."""
         digest = hashlib.sha256()
         for tensor in (*self.module.parameters(), *self.module.buffers()):
             digest.update(tensor.detach().numpy().tobytes())
@@ -55,7 +57,8 @@ class TorchNetwork:
         write_layers(self.module, recipe.shape, folder)
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
-        example = torch.zeros(2, recipe.channels, recipe.height, recipe.width)  # 1 would be frozen.
+        # The exporter would treat a batch size of 1 as a constant.
+        example = torch.zeros(2, recipe.channels, recipe.height, recipe.width)
         return as_onnx(self.module, args=(example,), dynamic_shapes=({0: "batch"},))
 
 
@@ -97,7 +100,7 @@ def as_onnx(
 
 
 def _logits_of(answer: object) -> object:
-    """transformers' models, among others, return an object or a dict that holds them."""
+    """transformers' models, among others, return an object or a dict with the logits in it."""
     if isinstance(answer, dict):
         return answer.get("logits", answer)
     return getattr(answer, "logits", answer)

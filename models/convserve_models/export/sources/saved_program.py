@@ -1,4 +1,4 @@
-"""A program saved by torch.export.save, as a .pt2 file."""
+"""Loads a program saved by torch.export.save, as a .pt2 file."""
 
 import dataclasses
 import io
@@ -31,7 +31,7 @@ _FACTORY = "a factory that returns torch.export.load(FILE).module(), as MODULE:F
 
 def program_classifier(path: Path, options: SourceOptions, progress: Progress) -> Classifier:
     if options.weights:
-        raise ModelError("A .pt2 file holds its own weights. Leave out --weights.")
+        raise ModelError("A .pt2 file contains its own weights. Leave out --weights.")
     network = _ProgramNetwork(_load(path))
     _, channels, height, width = network.shape
     given = options.preprocessing
@@ -53,7 +53,7 @@ class _ProgramNetwork:
         names = program.graph_signature.user_inputs
         inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
         if len(names) != 1 or getattr(inputs[0], "ndim", 0) != 4:
-            raise ModelError("The program has to take one input, a batch of images.")
+            raise ModelError("The program must take exactly one input, a batch of images.")
         # The sizes of the example that it was traced with.
         self.shape = [n if isinstance(n, int) else n.node.hint for n in inputs[0].shape]
 
@@ -61,13 +61,13 @@ class _ProgramNetwork:
         return scores_of(self._module, image.repeat(self.shape[0], axis=0))[:1]
 
     def to_onnx(self, recipe: Preprocessing) -> onnx.ModelProto:
-        """By way of a file, whose reader frees a fixed batch size."""
+        """Goes through an ONNX file, because OnnxNetwork can make a fixed batch size dynamic."""
         with tempfile.TemporaryDirectory() as scratch:
             onnx.save(as_onnx(self._program), file := Path(scratch, "program.onnx"))
             return OnnxNetwork(file).to_onnx(recipe)
 
     def record_layers(self, recipe: Preprocessing, folder: Path) -> None:
-        """The graph is all that there is."""
+        """Writes nothing, since only the graph is known."""
 
 
 def _load(path: Path) -> torch.export.ExportedProgram:
@@ -79,15 +79,16 @@ def _load(path: Path) -> torch.export.ExportedProgram:
     except Exception as error:  # Each release of the format fails in its own way.
         raise ModelError(
             f"PyTorch {torch.__version__} can't load {path}: {summary(error)}. Check that it is a "
-            "whole file from torch.export.save, and from this release of PyTorch."
+            "complete file from torch.export.save, and that this release of PyTorch wrote it."
         ) from error
 
 
 def _without_pickles(path: Path) -> io.BytesIO:
-    """torch.export.load would run whatever code they hold, and that of the input guards."""
+    """Copies the archive without pickles or input guards, which torch.export.load would run."""
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(copy := io.BytesIO(), "w") as target:
         for member in source.namelist():
-            name, data = member.partition("/")[2], source.read(member)
+            name = member.partition("/")[2]
+            data = source.read(member)
             if name == _EXAMPLES:
                 data = b""
             elif name.startswith("extra/"):
@@ -97,7 +98,7 @@ def _without_pickles(path: Path) -> io.BytesIO:
                 and any(each["use_pickle"] for each in json.loads(data)["config"].values())
             ):
                 raise ModelError(
-                    f"{path} holds pickled objects or compiled code ({name}), which convserve "
+                    f"{path} contains pickled objects or compiled code ({name}), which convserve "
                     f"does not run. If you trust the file, export it through {_FACTORY}."
                 )
             elif name == "models/model.json":

@@ -1,4 +1,4 @@
-"""A timm architecture, with timm's pretrained weights or the user's."""
+"""Loads a timm architecture, with timm's pretrained weights or the user's."""
 
 import dataclasses
 from pathlib import Path
@@ -17,12 +17,12 @@ from convserve_models.export.preprocessing import as_options
 from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
 from convserve_models.weights.checkpoint import read_checkpoint
-from convserve_models.weights.loading import count_classes, find_state, load_state
+from convserve_models.weights.loading import build_and_load
 from convserve_proto.files.class_names import names_in
 
 
 def timm_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
-    """Only timm's own weights get its preprocessing and labels."""
+    """timm's preprocessing and labels apply only to its own weights, never to the user's."""
     title = f"timm:{name}"
 
     def create(classes: int | None = None) -> nn.Module:
@@ -34,10 +34,10 @@ def timm_classifier(name: str, options: SourceOptions, progress: Progress) -> Cl
                 in_chans=options.preprocessing.channels,
                 exportable=True,
             )
-        except Exception as error:  # An unknown name and a failed download come in many types.
+        except Exception as error:  # Unknown names and failed downloads raise many error types.
             raise ModelError(
-                f"timm can't make {name!r}: {summary(error)}. Check the name against "
-                "timm.list_pretrained(), and the network."
+                f"timm can't create {name!r}: {summary(error)}. Check the name against "
+                "timm.list_pretrained(), and check your network connection."
             ) from error
 
     module = create()
@@ -52,21 +52,20 @@ def timm_classifier(name: str, options: SourceOptions, progress: Progress) -> Cl
             weights_sha256=network.checksum(),
             licence=config.get("license") or NOT_STATED,
         )
-        hint = "timm resizes for it in a way that convserve does not."
+        hint = "timm resizes this model's images in a way that convserve does not support."
         recipe = options.preprocessing.resolve(known, title, hint)
         return options.classifier(network, recipe, source, _labels(config))
 
     checkpoint = read_checkpoint(options.weights, options.weights_key)
-    state = find_state(checkpoint, module, title, progress)
-    network = TorchNetwork(load_state(create(count_classes(state, create)), state, title))
-    hint = f"timm's own weights take {as_options(known)}." if known else ""
+    network = TorchNetwork(build_and_load(checkpoint, create, title, progress))
+    hint = f"timm's own weights use {as_options(known)}." if known else ""
     recipe = options.preprocessing.resolve(None, str(options.weights), hint)
     classifier = options.classifier(network, recipe, own_source(title, options.weights))
     return dataclasses.replace(classifier, from_timm=True)
 
 
 def _preprocessing(config: dict[str, Any]) -> Preprocessing | None:
-    """timm's transform for evaluation, if a bundle can describe it exactly."""
+    """Returns timm's evaluation transform, or None if a bundle can't describe it exactly."""
     data = resolve_data_config(pretrained_cfg=config)  # type: ignore[no-untyped-call]
     channels, height, width = data["input_size"]
     resized = int(height / data["crop_pct"])

@@ -1,4 +1,4 @@
-"""One of torchvision's architectures, with its published weights or the user's."""
+"""Loads a torchvision architecture, with its published weights or the user's."""
 
 import warnings
 
@@ -11,7 +11,7 @@ from convserve_models.export.classifier import NOT_STATED, Classifier, SourceOpt
 from convserve_models.export.sources.pytorch import TorchNetwork
 from convserve_models.progress import Progress
 from convserve_models.weights.checkpoint import read_checkpoint
-from convserve_models.weights.loading import count_classes, find_state, load_state
+from convserve_models.weights.loading import build_and_load
 
 
 def torchvision_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
@@ -25,31 +25,31 @@ def torchvision_classifier(name: str, options: SourceOptions, progress: Progress
         return _published(name, title, options, progress)
     if name in ("googlenet", "inception_v3"):
         raise ModelError(
-            f"{title} changes its input if training began from published weights, and a checkpoint "
-            "does not say so. Export it as MODULE:FACTORY, with the transform_input that it had."
+            f"{title} transforms its input if it was fine-tuned from published weights, and a "
+            "checkpoint does not record that. Export it as MODULE:FACTORY, with the "
+            "transform_input setting that it was trained with."
         )
     recipe = options.preprocessing.resolve(None, str(options.weights))
 
     def create(classes: int) -> nn.Module:
-        with warnings.catch_warnings(action="ignore"):  # They are about the initial weights.
+        with warnings.catch_warnings(action="ignore"):  # It warns about weight initialization.
             network: nn.Module = torchvision.models.get_model(name, num_classes=classes)
         return network
 
     checkpoint = read_checkpoint(options.weights, options.weights_key)
-    state = find_state(checkpoint, create(2), title, progress)
-    network = TorchNetwork(load_state(create(count_classes(state, create)), state, title))
+    network = TorchNetwork(build_and_load(checkpoint, create, title, progress))
     return options.classifier(network, recipe, own_source(title, options.weights))
 
 
 def _published(name: str, title: str, options: SourceOptions, progress: Progress) -> Classifier:
     weights = torchvision.models.get_model_weights(name).DEFAULT
-    progress.say(f"No --weights: taking torchvision's {weights}.")
+    progress.say(f"No --weights was given, so using torchvision's {weights}.")
     try:
         network = TorchNetwork(torchvision.models.get_model(name, weights=weights, progress=False))
     except (OSError, RuntimeError) as error:
         raise ModelError(
-            f"The weights could not be fetched from {weights.url}: {summary(error)}. Check the "
-            "network connection, or copy the file here and give it as --weights."
+            f"The weights could not be downloaded from {weights.url}: {summary(error)}. Check your "
+            "network connection, or copy the file to this machine and give it as --weights."
         ) from error
     transform = weights.transforms()
     known = Preprocessing(

@@ -1,4 +1,4 @@
-"""A transformers classifier, from the Hugging Face Hub or from a `save_pretrained` folder."""
+"""Loads a transformers classifier from the Hugging Face Hub or from a `save_pretrained` folder."""
 
 import dataclasses
 from pathlib import Path
@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from convserve_models.bundle.manifest import HeadName, Provenance
-from convserve_models.errors import ModelError, summary
+from convserve_models.errors import ModelError, first_few, summary
 from convserve_models.export.classifier import NOT_STATED, Classifier, SourceOptions
 from convserve_models.export.sources.observed import observe_preprocessing
 from convserve_models.export.sources.pytorch import TorchNetwork
@@ -25,16 +25,16 @@ _HEADS: dict[str | None, HeadName] = {
 
 def transformers_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
     if options.weights:
-        raise ModelError(f"{name} holds its own weights. Leave out --weights.")
+        raise ModelError(f"{name} contains its own weights. Leave out --weights.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     module = _load_module(name)
-    config, network = module.config, TorchNetwork(module)
+    config = module.config
+    network = TorchNetwork(module)
+    folder = Path(name)
     source = Provenance(
         architecture=f"transformers:{type(module).__name__}",
-        weights=Path(name).resolve().name
-        if Path(name).is_dir()
-        else f"https://huggingface.co/{name}",
+        weights=folder.resolve().name if folder.is_dir() else f"https://huggingface.co/{name}",
         weights_sha256=network.checksum(),
         licence=NOT_STATED,
     )
@@ -46,8 +46,8 @@ def transformers_classifier(name: str, options: SourceOptions, progress: Progres
         hint = f"Its image processor can't be loaded: {summary(error)}."
     else:
 
-        def transform(picture: Image.Image) -> Floats:
-            return np.asarray(processor(picture, return_tensors="pt")["pixel_values"][0])
+        def transform(image: Image.Image) -> Floats:
+            return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0])
 
         if found := observe_preprocessing(transform):
             known, bgr = found
@@ -70,7 +70,7 @@ def _load_module(name: str) -> Any:
             dtype=torch.float32,
             output_loading_info=True,
         )
-    except Exception as error:  # A wrong name and a failed download come in many types.
+    except Exception as error:  # Unknown names and failed downloads raise many error types.
         if "trust_remote_code" in str(error):
             raise ModelError(
                 f"{name} needs its repository's own code, which convserve never runs. If you trust "
@@ -78,11 +78,11 @@ def _load_module(name: str) -> Any:
             ) from error
         raise ModelError(
             f"transformers can't load {name} as an image classifier: {summary(error)}. Check the "
-            "name, and the network connection."
+            "name and your network connection."
         ) from error
     if missing := sorted(loading["missing_keys"]):
         raise ModelError(
-            f"{name} has no weights for {', '.join(missing[:3])}, so its answers would be random. "
+            f"{name} has no weights for {first_few(missing)}, so its answers would be random. "
             "Export a model that was trained to classify images."
         )
     if module.config.problem_type == "regression":
@@ -93,7 +93,11 @@ def _load_module(name: str) -> Any:
 def _described(processor: Any) -> str:
     settings = processor.to_dict()
     names = ("size", "resample", "do_center_crop", "crop_size", "crop_pct", "do_pad")
-    shown = ", ".join(
-        f"{name}={settings[name]}" for name in names if settings.get(name) is not None
-    )
-    return f"{type(processor).__name__} ({shown})"
+    shown = [f"{name} {_plain(settings[name])}" for name in names if settings.get(name) is not None]
+    return f"{type(processor).__name__} ({'; '.join(shown)})"
+
+
+def _plain(setting: object) -> str:
+    if isinstance(setting, dict):
+        return ", ".join(f"{key}={value}" for key, value in setting.items() if value is not None)
+    return str(setting)

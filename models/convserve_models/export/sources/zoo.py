@@ -1,4 +1,4 @@
-"""A zoo architecture, with its published weights or the user's."""
+"""Loads a zoo architecture, with its published weights or the user's."""
 
 import dataclasses
 from pathlib import Path
@@ -15,7 +15,7 @@ from convserve_models.zoo import zoo_model
 
 
 def zoo_classifier(name: str, options: SourceOptions, progress: Progress) -> Classifier:
-    """Only the published weights, known by their checksum, get the zoo's own data."""
+    """The zoo's preprocessing, labels and recipes apply only if the weights' checksum matches."""
     model = zoo_model(name)
     path = options.weights or fetch_published(model)
     checksum = sha256_of(path) if options.weights else model.sha256

@@ -1,4 +1,4 @@
-"""The zoo's networks. They name their parameters as torchvision does, so its checkpoints load."""
+"""The zoo's networks. Their parameters have torchvision's names, so that its checkpoints load."""
 
 import importlib
 
@@ -8,7 +8,7 @@ from convserve_models.zoo import ZooModel
 
 
 def build_network(model: ZooModel, classes: int, channels: int | None = None) -> nn.Module:
-    """`channels` replaces the number that its first layer takes."""
+    """If `channels` is given, the first layer is changed to take that many input channels."""
     module, _, name = model.network.partition(":")
     network: nn.Module = getattr(importlib.import_module(f"{__name__}.{module}"), name)(classes)
     first = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))

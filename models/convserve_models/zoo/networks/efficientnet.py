@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from convserve_models.zoo.networks.mobilenet import convolution
 
-# Expansion, filter side, filters, blocks, and the first block's stride.
+# Expansion, kernel size, filters, blocks, and the first block's stride.
 STAGES = (
     (1, 3, 16, 1, 1),  # 112 x 112
     (6, 3, 24, 2, 2),  # 56 x 56
@@ -17,7 +17,7 @@ STAGES = (
 
 
 class SqueezeExcite(nn.Module):
-    """Weighs each channel by what the whole picture holds."""
+    """Scales each channel by a weight that is computed from the whole image."""
 
     def __init__(self, channels: int, squeezed: int) -> None:
         super().__init__()

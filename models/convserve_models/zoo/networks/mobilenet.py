@@ -32,7 +32,7 @@ def convolution(
 
 
 class InvertedResidual(nn.Module):
-    """Widen, filter each channel by itself, and narrow again with no activation."""
+    """A 1x1 expansion, a depthwise convolution, and a 1x1 projection with no activation."""
 
     def __init__(self, channels: int, expansion: int, filters: int, stride: int) -> None:
         super().__init__()

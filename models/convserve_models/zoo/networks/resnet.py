@@ -1,13 +1,13 @@
 """ResNet: He, Zhang, Ren and Sun, 2015, table 1.
 
-A bottleneck strides in its 3x3 convolution ("v1.5"), as the published weights expect.
+A bottleneck has its stride in the 3x3 convolution ("v1.5"), as the published weights expect.
 """
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-Block = Sequence[tuple[int, int]]  # Each convolution's filter side and number of filters.
+Block = Sequence[tuple[int, int]]  # Each convolution's kernel size and number of filters.
 
 
 class Residual(nn.Module):
