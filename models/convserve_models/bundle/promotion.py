@@ -51,8 +51,8 @@ def promote(model: Path, version: int, progress: Progress) -> None:
     versions = bundles_in(model)
     if not versions:
         raise ModelError(
-            f"{model} contains no versions. Give the folder of one model, such as "
-            "repository/birds, which has its bundles in 1/, 2/ and so on."
+            f"{model} contains no versions. Give one model's folder, such as repository/birds, "
+            "which has its bundles in 1/, 2/ and so on."
         )
     if version not in versions:
         listed = ", ".join(map(str, sorted(versions)))
