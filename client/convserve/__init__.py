@@ -1,4 +1,4 @@
-"""The clients of a convserve server, and `load`, which needs no server but the `cpu` extra."""
+"""Clients for a convserve server, and `load`, which runs a model without a server."""
 
 from convserve._transport.route import Tls
 from convserve.async_client import AsyncClient

@@ -14,7 +14,7 @@ from convserve._transport.route import DEFAULT_TARGET, Route, Target, Tls
 from convserve._transport.stubs import Stubs
 from convserve.arguments import DEFAULT_TIMEOUT, READY_TIMEOUT, check_iterable
 from convserve.errors import ConvserveError
-from convserve.feed import AsyncFeed, Fed, Feed
+from convserve.feed import AsyncFeed, Fed, Feed, without_blocking
 from convserve.images import ImageLike
 from convserve.results import ModelInfo, Result
 from convserve_proto import DEFAULT_TOP_K
@@ -24,7 +24,7 @@ Images = Iterable[ImageLike] | AsyncIterable[ImageLike]
 
 
 class AsyncClient:
-    """`Client` for asyncio, with the same methods. It belongs to the loop that first uses it."""
+    """`Client` for asyncio, with the same methods. Use each instance on only one event loop."""
 
     def __init__(
         self,
@@ -62,11 +62,10 @@ class AsyncClient:
         version: int | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[str]:
-        """A model's class names, in class order."""
+        """Returns a model's class names, in class order."""
         request = wire.labels_request(model, version)
-        return [
-            *(await self._call("ListLabels", request, Attempts(self._replicas, timeout))).labels
-        ]
+        reply = await self._call("ListLabels", request, Attempts(self._replicas, timeout))
+        return list(reply.labels)
 
     async def classify(
         self,
@@ -79,11 +78,7 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
         query = wire.query(model, version, top_k, embedding)
-        # Reading a file or decoding a PIL image would hold up the loop.
-        quick = isinstance(image, bytes)
-        message = (
-            wire.to_message(image) if quick else await asyncio.to_thread(wire.to_message, image)
-        )
+        message = await without_blocking(wire.to_message, image)
         request = pb.ClassifyRequest(query=query, image=message)
         attempts = Attempts(self._replicas, timeout)
         return wire.result_of(await self._call("Classify", request, attempts))
@@ -125,7 +120,7 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> AsyncGenerator[Result | ConvserveError, None]:
-        """For `async for`. `images` may be an async iterable too."""
+        """Like `Client.classify_many`, for `async for`. `images` may also be an async iterable."""
         check_iterable(images)
         bulk = Bulk(
             wire.query(model, version, top_k, embedding), return_exceptions, self._replicas, timeout
@@ -141,20 +136,17 @@ class AsyncClient:
     async def _outcomes(
         self, bulk: Bulk, images: Images
     ) -> AsyncGenerator[Result | ConvserveError, None]:
-        events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
-        feed = (
-            AsyncFeed(images, events.put_nowait)
-            if isinstance(images, AsyncIterable)
-            else Feed(
-                images,
-                lambda fed: loop.call_soon_threadsafe(events.put_nowait, fed),
-                may_block=False,
-            )
-        )
+        events = asyncio.Queue[Event]()
+        feed: Feed | AsyncFeed
+        if isinstance(images, AsyncIterable):
+            feed = AsyncFeed(images, events.put_nowait)
+        else:
+            call_soon = asyncio.get_running_loop().call_soon_threadsafe
+            feed = Feed(images, lambda fed: call_soon(events.put_nowait, fed), may_block=False)
         stream: _Stream | None = None
         try:
-            while bulk.unfinished():
-                bulk.ask(feed)
+            while bulk.read_ahead.unfinished():
+                bulk.read_ahead.ask(feed)
                 if bulk.awaits_answers and not stream:
                     stream = _Stream(self._stubs, bulk, events.put_nowait)
                 event = await _next(events, bulk) if events.empty() else events.get_nowait()
@@ -174,18 +166,18 @@ class AsyncClient:
         finally:
             if stream:
                 stream.close()
-            feed.close(wait=False)
+            feed.close()
 
 
 class _Stream:
-    """One call. It posts the responses, and then the error that ended it."""
+    """One ClassifyStream call. It posts each response, and finally the error that ended it."""
 
     def __init__(self, stubs: Stubs, bulk: Bulk, post: Callable[[Event], None]) -> None:
         self.more = asyncio.Event()  # Set it when there is more to send.
         replica, next_request = bulk.new_stream()
 
         async def send() -> None:
-            # A write fails only when the call has, and reading then gives the reason.
+            # A write fails only if the call has failed, and `receive` then reports why.
             with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
                 while True:
                     self.more.clear()
@@ -212,7 +204,7 @@ class _Stream:
 
 async def _next(events: asyncio.Queue[Event], bulk: Bulk) -> Event:
     try:
-        async with asyncio.timeout(bulk.patience):
+        async with asyncio.timeout(bulk.time_left):
             return await events.get()
     except TimeoutError:
         raise wire.timed_out(bulk.address) from None

@@ -1,9 +1,11 @@
-"""A model's classes. A ranking of all of them gives their names on a server of any release."""
+"""Finds a model's class names, and whether it is a tagger."""
 
 from collections.abc import Iterable
 from typing import Any
 
-ALL_CLASSES = 2**31 - 1
+ALL_CLASSES = 2**31 - 1  # As top_k.
+# A GIF of one pixel. Ranking all classes for it gives their names, even on a server that has no
+# ListLabels method, and shows which version of the model answers.
 WHITE_DOT = b"GIF87a\1\0\1\0\x80\0\0\xff\xff\xff\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
 
 
@@ -12,6 +14,6 @@ def in_class_order(ranking: Iterable[tuple[int, str]]) -> list[str]:
 
 
 def is_tagger(models: Iterable[Any], name: str | None, version: int | None) -> bool:
-    """Whether the one of a server's models that these choose has a sigmoid head."""
+    """Whether the model that `name` and `version` select from `models` has a sigmoid head."""
     chosen = [m for m in models if name in (None, m.name) and version in (None, m.version)]
     return bool(chosen) and max(chosen, key=lambda m: (m.is_default, m.version)).head == "sigmoid"

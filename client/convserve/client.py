@@ -21,11 +21,11 @@ from convserve.results import ModelInfo, Result
 from convserve_proto import DEFAULT_TOP_K
 from convserve_proto.v1 import classifier_pb2 as pb
 
-_CANCEL_SECONDS = 1  # A cancelled call ends at once, unless Python is exiting.
+_CANCEL_SECONDS = 1  # A canceled call ends at once, unless Python is exiting.
 
 
 class Client:
-    """Calls one convserve server, or several in turn. Threads may share it.
+    """Calls one convserve server, or several in turn. It is safe to share between threads.
 
     Timeouts are in seconds, and cover a call with all its retries.
     """
@@ -67,9 +67,9 @@ class Client:
         version: int | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[str]:
-        """A model's class names, in class order."""
+        """Returns a model's class names, in class order."""
         request = wire.labels_request(model, version)
-        return [*(self._call("ListLabels", request, Attempts(self._replicas, timeout))).labels]
+        return list(self._call("ListLabels", request, Attempts(self._replicas, timeout)).labels)
 
     def classify(
         self,
@@ -81,7 +81,7 @@ class Client:
         embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
-        """Classifies a path, a file's bytes or object, a PIL image, or a uint8 array."""
+        """Classifies one image: a path, bytes, a binary file, a PIL image or a uint8 array."""
         request = pb.ClassifyRequest(
             query=wire.query(model, version, top_k, embedding), image=wire.to_message(image)
         )
@@ -124,11 +124,11 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> Generator[Result | ConvserveError, None, None]:
-        """Yields a result for each image, in order, reading only a bounded way ahead.
+        """Yields a result for each image, in order. It reads `images` only a limited way ahead.
 
-        A bad image raises in its turn or, with `return_exceptions`, its error is yielded. A
-        failure of the whole call always raises. `timeout` bounds the wait for each next reply,
-        and for a server that restarts, after which the unanswered images are sent again.
+        An invalid image raises its error when its turn comes. With `return_exceptions`, the error
+        is yielded instead. A failure of the whole call is always raised. `timeout` limits the wait
+        for each reply, and for a restarting server, to which the unanswered images are resent.
         """
         check_iterable(images)
         bulk = Bulk(
@@ -148,13 +148,13 @@ class Client:
     ) -> Generator[Result | ConvserveError, None, None]:
         stream: _Stream | None = None
         try:
-            while bulk.unfinished():
+            while bulk.read_ahead.unfinished():
                 if events.empty():
-                    bulk.ask(feed)
+                    bulk.read_ahead.ask(feed)
                 if bulk.awaits_answers and not stream:
                     stream = _Stream(self._stubs, bulk, events.put)
                 try:
-                    event = events.get(timeout=bulk.patience)
+                    event = events.get(timeout=bulk.time_left)
                 except queue.Empty:
                     raise wire.timed_out(bulk.address) from None
                 if isinstance(event, Fed):
@@ -176,13 +176,13 @@ class Client:
 
 
 class _Stream:
-    """One call. It posts the responses, and then the error that ended it."""
+    """One ClassifyStream call. It posts each response, and finally the error that ended it."""
 
     def __init__(self, stubs: Stubs, bulk: Bulk, post: Callable[[Event], None]) -> None:
         more = self._more = queue.SimpleQueue[bool]()
         replica, next_request = bulk.new_stream()
 
-        def send() -> Iterator[pb.ClassifyBatchRequest]:  # In a thread of gRPC's.
+        def send() -> Iterator[pb.ClassifyBatchRequest]:  # gRPC runs this in its own thread.
             yield from iter(next_request, None)
             while more.get():
                 yield from iter(next_request, None)
@@ -194,8 +194,9 @@ class _Stream:
                         post(response)
                 post(stream_ended(bulk.address))
             except ConvserveError as error:
-                # The call is its own exception. In a cycle it could live until Python exits, and
-                # its finalizer would then wait for a lock that a stopped daemon thread holds.
+                # gRPC raises the call object itself. In a reference cycle it could live until
+                # Python exits, and its finalizer would then wait forever for a lock that a stopped
+                # daemon thread holds.
                 call.__traceback__ = error.__cause__ = error.__context__ = None
                 post(error.with_traceback(None))
 

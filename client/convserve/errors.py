@@ -1,12 +1,12 @@
-"""The errors that the client raises. No gRPC exception gets past it."""
+"""The errors that the client raises. It converts every gRPC exception into one of these."""
 
 
 class ConvserveError(Exception):
-    """The base of the others, and itself raised when the server fails unexpectedly."""
+    """The base class of all the errors. It is raised directly if the server fails unexpectedly."""
 
 
 class InvalidImageError(ConvserveError):
-    """The image is missing, damaged, too large, or of a kind that can't be read."""
+    """The image is missing, damaged, too large, or in an unsupported format."""
 
 
 class ModelNotFoundError(ConvserveError):
@@ -14,7 +14,7 @@ class ModelNotFoundError(ConvserveError):
 
 
 class OverloadedError(ConvserveError):
-    """The server is too busy to answer in time, and stayed so through the retries."""
+    """The server is too busy to answer in time, even after the retries."""
 
 
 class UnavailableError(ConvserveError):
@@ -26,4 +26,4 @@ class DeadlineExceededError(ConvserveError):
 
 
 class AuthenticationError(ConvserveError):
-    """The server needs an API key, and got none or a wrong one."""
+    """The server requires an API key, and the key was missing or wrong."""

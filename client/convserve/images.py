@@ -1,4 +1,4 @@
-"""From what callers pass as an image to bytes or raw pixels. It needs neither Pillow nor numpy."""
+"""Converts a caller's image to encoded bytes or raw pixels, without requiring Pillow or numpy."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from convserve.errors import InvalidImageError
 from convserve_proto import MAX_MESSAGE_BYTES, ImageSource, RawImage
 
 _READ_BYTES = 2**20
-MAX_IMAGE_BYTES = MAX_MESSAGE_BYTES - 1024  # The rest of a request needs a little room.
+_MAX_IMAGE_BYTES = MAX_MESSAGE_BYTES - 1024  # The rest of a request needs a little room.
 
 
 class _HasPixels(Protocol):
@@ -43,8 +43,8 @@ def to_source(image: ImageLike) -> ImageSource:
     if hasattr(image, "read"):
         return _from_file_object(image)
     raise InvalidImageError(
-        f"A {type(image).__name__} is not an image. Pass a path, a file's bytes, a binary file "
-        "object, a PIL image or a uint8 numpy array."
+        f"A value of type {type(image).__name__} is not an image. Pass a path, a file's bytes, a "
+        "binary file object, a PIL image or a uint8 numpy array."
     )
 
 
@@ -53,9 +53,9 @@ def size_of(source: ImageSource) -> int:
 
 
 def _check_size(size: int) -> None:
-    if size > MAX_IMAGE_BYTES:
+    if size > _MAX_IMAGE_BYTES:
         raise InvalidImageError(
-            f"The image takes more than the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Send it as a "
+            f"The image is larger than the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Send it as a "
             "JPEG, or scale it down."
         )
 
@@ -72,24 +72,26 @@ def _pixels(height: int, width: int, channels: int, image: Any) -> ImageSource:
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
-        with open(path, "rb") as file:  # noqa: PTH123 (making a Path takes longer than this)
+        with open(path, "rb") as file:  # noqa: PTH123 (creating a Path is slower)
             size = os.fstat(file.fileno()).st_size
             _check_size(size)
-            return file.read(size or MAX_IMAGE_BYTES + 1)  # A pipe's size is 0.
+            return file.read(size or _MAX_IMAGE_BYTES + 1)  # A pipe's size is 0.
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InvalidImageError(f"Can't read {str(path)[:300]!r}: {cause}.") from error
 
 
 def _from_file_object(file: _Readable) -> ImageSource:
-    """From its current position."""
+    """Reads from the file's current position."""
     if isinstance(file, io.TextIOBase):
-        raise InvalidImageError("The file is open as text. Open it with the mode 'rb'.")
+        raise InvalidImageError("The file is open in text mode. Open it with the mode 'rb'.")
     parts, size = [], 0
     try:
         while part := file.read(_READ_BYTES):
             if not isinstance(part, bytes):
-                raise InvalidImageError("The file's read() gives no bytes. Pass the bytes instead.")
+                raise InvalidImageError(
+                    "The file's read() does not return bytes. Pass a binary file."
+                )
             _check_size(size := size + len(part))
             parts.append(part)
     except (OSError, ValueError) as error:
@@ -103,20 +105,22 @@ def _from_array(array: Any) -> ImageSource:
     shape = tuple(array.shape)
     if array.dtype != "uint8":
         raise InvalidImageError(
-            f"The array holds {array.dtype}, whose range can't be known. Pass uint8 pixels from 0 "
-            "to 255, not normalised: convserve does that."
+            f"The array's type is {array.dtype}. Pass uint8 pixels from 0 to 255, and leave the "
+            "normalization to convserve."
         )
-    height, width, channels = shape if len(shape) == 3 else (*shape, 1, 0, 0)[:3]
-    if len(shape) not in (2, 3) or channels not in (1, 3, 4):
+    with_channels = (*shape, 1) if len(shape) == 2 else shape
+    if len(with_channels) != 3 or with_channels[2] not in (1, 3, 4):
         raise InvalidImageError(
             f"The array has the shape {shape}. Pass one image as (height, width) or (height, "
-            "width, channels), with 1, 3 or 4 channels; transpose(1, 2, 0) moves them last."
+            "width, channels), with 1, 3 or 4 channels. If the channels come first, use "
+            "transpose(1, 2, 0)."
         )
+    height, width, channels = with_channels
     return _pixels(height, width, channels, array)
 
 
 def _from_pil(image: Any) -> ImageSource:
-    """Gives the answer that the image's file would get."""
+    """Converts the image so that it gets the same answer as its file would."""
     from PIL import ImageOps
 
     try:
@@ -125,7 +129,7 @@ def _from_pil(image: Any) -> ImageSource:
             image = ImageOps.exif_transpose(image)
         if image.mode in ("L", "RGB", "RGBA") and "transparency" not in image.info:
             return _pixels(image.height, image.width, len(image.mode), image)
-        # Palettes, deep samples and the like travel in a lossless file, for the server to judge.
+        # Other modes, such as palette and 16-bit, go in a lossless file for the server to convert.
         file = io.BytesIO()
         if "transparency" in image.info or image.mode == "P":
             image.save(file, "PNG", compress_level=1)

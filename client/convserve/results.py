@@ -12,7 +12,7 @@ class Prediction:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Milliseconds in each stage. Decoding and inference are those of the image's batch."""
+    """The time spent in each stage. Decoding and inference are timed for the whole batch."""
 
     queue_ms: float
     decode_ms: float
@@ -21,7 +21,7 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The best classes for one image, most probable first, and what really ran."""
+    """The top classes for one image, most probable first, and which model answered."""
 
     predictions: list[Prediction]
     model: str
@@ -42,6 +42,6 @@ class ModelInfo:
     device: str
     classes: int
     input_shape: tuple[int, int, int]  # Height, width, channels.
-    draft: bool = False  # Whether a draft network answers some of the pictures.
+    draft: bool = False  # Whether a draft network answers some of the images.
     head: str = "softmax"  # Or "sigmoid", where each class has a probability of its own.
     is_default: bool = False  # Whether it answers the calls that name no version.

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import inspect
 import io
 import itertools
@@ -14,12 +15,19 @@ from PIL import Image
 import convserve
 from convserve import AsyncClient, Client
 from shades import SHADES
-from support import CAT, SEVEN, encode, serving, shade, top1
+from support import CAT, SEVEN, Blocking, encode, serving, shade, top1
 
 
 @pytest.fixture
 def client(connect, server):
     return connect(server.target)
+
+
+@pytest.fixture(params=[Client, Blocking, convserve.load], ids=["Client", "AsyncClient", "load"])
+def classifier(request, server, shades_bundle):
+    source = shades_bundle if request.param is convserve.load else server.target
+    with contextlib.closing(request.param(source)) as opened:
+        yield opened
 
 
 @pytest.fixture
@@ -148,7 +156,7 @@ def test_classify_many_keeps_order_with_errors_in_place(client):
     assert list(client.classify_many([], "shades")) == []
 
 
-def test_errors_are_raised_in_their_turn(client):
+def test_errors_are_raised_in_their_turn(classifier):
     def failing():
         yield from (shade(1), shade(2))
         raise KeyError("the caller's own")
@@ -157,16 +165,16 @@ def test_errors_are_raised_in_their_turn(client):
         ([shade(1), shade(2), b"bad", shade(3)], convserve.InvalidImageError),
         (failing(), KeyError),
     ):
-        results = client.classify_many(images, "shades")
+        results = classifier.classify_many(images, "shades")
         assert top1(itertools.islice(results, 2)) == [1, 2]
         with pytest.raises(error):
             next(results)
 
 
-def test_classify_many_reads_a_bounded_way_ahead(client):
+def test_classify_many_reads_a_bounded_way_ahead(classifier):
     read, image = [], shade(1)
     endless = (read.append(n) or image for n in itertools.count())
-    results = client.classify_many(endless, "shades")
+    results = classifier.classify_many(endless, "shades")
     assert not read
     for taken in range(3000):
         next(results)
@@ -208,7 +216,7 @@ print(sorted({{"numpy", "PIL", "onnxruntime", "torch"}} & sys.modules.keys()))
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "7\n[]\n"
 
 
-def test_a_forked_child_connects_anew(server):
+def test_a_forked_child_opens_its_own_connection(server):
     script = f"""
 import os, convserve
 client = convserve.Client({server.target!r})

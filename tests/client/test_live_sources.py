@@ -13,7 +13,7 @@ from support import serving, shade, top1
 
 
 def take_turns(classifier, **options):
-    """The producer makes each image only once it has the answer to the last."""
+    """The producer makes each image only after it has the answer to the previous one."""
     frames = queue.Queue()
     frames.put(shade(0))
     found = []
@@ -29,7 +29,7 @@ def test_a_producer_may_wait_for_each_answer(server, connect):
     assert take_turns(connect(server.target)) == [*range(5)]
 
 
-def test_it_may_in_a_loaded_model_too(shades_bundle):
+def test_a_producer_may_wait_for_each_answer_of_a_loaded_model(shades_bundle):
     with convserve.load(shades_bundle) as model:
         assert take_turns(model) == [*range(5)]
 
@@ -75,7 +75,7 @@ def test_an_idle_stream_outlives_its_server(shades_bundle, connect):
 def test_file_objects_and_labels(server, connect):
     client, file = connect(server.target), io.BytesIO(shade(4))
     assert top1([client.classify(file, "shades")]) == [4]
-    for wrong, cure in ((file, "seek"), (io.StringIO("x"), "'rb'")):
-        with pytest.raises(InvalidImageError, match=cure):
+    for wrong, remedy in ((file, "seek"), (io.StringIO("x"), "'rb'")):
+        with pytest.raises(InvalidImageError, match=remedy):
             client.classify(wrong, "shades")
     assert client.labels("lenet5") == [*"0123456789"]

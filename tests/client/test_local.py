@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import queue
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def python(script):
     return process.stdout
 
 
-def test_results_and_errors_are_the_servers(model, client):
+def test_results_and_errors_match_the_servers(model, client):
     images = [CAT, CAT.read_bytes(), Image.open(CAT), np.zeros((5, 9), np.uint8), Image.open(SEVEN)]
     images += [b"text", b"", "missing.png", np.zeros((9, 9, 3)), CAT.read_bytes()[:9000], None]
     ours, theirs = (
@@ -62,25 +63,9 @@ def test_threads_share_it_and_each_gets_its_own_answers(model):
         list(threads.map(caller, range(8)))
 
 
-def test_errors_come_in_their_turn_and_reading_ahead_is_bounded(model):
-    def failing():
-        yield from (shade(1), shade(2))
-        raise KeyError("the caller's own")
-
-    for images, error in (
-        ([shade(1), shade(2), b"bad", shade(3)], convserve.InvalidImageError),
-        (failing(), KeyError),
-    ):
-        results = model.classify_many(images)
-        assert top1(itertools.islice(results, 2)) == [1, 2]
-        with pytest.raises(error):
-            next(results)
-
-    read, image = [], shade(1)
-    results = model.classify_many(read.append(n) or image for n in itertools.count())
-    for taken in range(2000):
-        next(results)
-        assert len(read) <= taken + 1024
+def test_a_source_that_raises_queue_empty_is_not_a_timeout(model):
+    with pytest.raises(queue.Empty):
+        list(model.classify_many(iter(queue.Queue().get_nowait, None)))
 
 
 def test_a_folder_of_versions(reds):

@@ -26,13 +26,13 @@ def test_pauses_double_up_to_a_second_until_the_retries_are_spent(kind):
 
 
 @pytest.mark.parametrize("kind", [InvalidImageError, AuthenticationError, DeadlineExceededError])
-def test_what_cannot_pass_is_raised_at_once_and_blames_no_replica(kind):
+def test_a_permanent_error_is_raised_at_once_and_blames_no_replica(kind):
     with pytest.raises(kind):
         Attempts(both := replicas(2), timeout=None).failed(0, kind())
-    assert both.untroubled() == [0, 1]
+    assert both.healthy() == [0, 1]
 
 
-def test_no_try_is_begun_that_the_timeout_would_cut_short():
+def test_there_is_no_retry_if_the_timeout_would_cut_it_short():
     with pytest.raises(OverloadedError):
         Attempts(replicas(), timeout=0.09).failed(0, OverloadedError())
 

@@ -1,1 +1,1 @@
-"""What Client and AsyncClient decide about their calls, written once for both."""
+"""The routing, retry and streaming logic that Client and AsyncClient share."""

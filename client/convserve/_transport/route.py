@@ -1,4 +1,4 @@
-"""Where servers are, and how to reach them safely."""
+"""The servers' addresses, and the TLS settings and API key for calling them."""
 
 import contextlib
 import ipaddress
@@ -22,22 +22,24 @@ Target = str | Sequence[str]
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    # gRPC's defaults would leave a server unnoticed for up to two minutes after it starts.
+    # With gRPC's default backoff, it could take two minutes to notice that a server has started.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, the time allowed to connect.
-    ("grpc.use_local_subchannel_pool", 1),  # A new client inherits no other's back-off.
-    # Calls go to every address of a name. It is looked up again when a connection ends.
+    ("grpc.use_local_subchannel_pool", 1),  # Don't inherit another client's backoff.
+    # Spread calls over all addresses of a host name, and resolve it again when a connection ends.
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    ("grpc.keepalive_time_ms", KEEPALIVE_MS),  # Finds a host that vanished during a call.
+    ("grpc.keepalive_time_ms", KEEPALIVE_MS),  # Detects a host that vanishes during a call.
 ]
 
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files: the authority that signed the server, if it is not a public one, and the
-    client's own certificate and key, if the server asks for them.
+    """The PEM files for a TLS connection.
+
+    Give `ca` if a private certificate authority signed the server's certificate. Give `cert` and
+    `key` if the server requires a client certificate.
     """
 
     ca: StrPath | None = None
@@ -49,7 +51,7 @@ class Tls:
 
 
 class Route:
-    """Raises ValueError for a target, a key or certificates that can't be right."""
+    """Raises ValueError if the target, the API key or a certificate is invalid."""
 
     def __init__(
         self,
@@ -60,12 +62,12 @@ class Route:
         self.addresses = _addresses(target)
         self.tls = Tls() if tls is True else tls or None
         if self.tls:
-            self.tls.context()  # gRPC would not say what is wrong with the files.
+            self.tls.context()  # Checks the files. gRPC would not say what is wrong with them.
         keys = read_keys(None) if api_key is None else parse_keys(api_key, "api_key")
         if keys and tls is None and not all(map(_is_local, self.addresses)):
             raise CredentialsError(
-                f"The API key would cross the network to {self} in the clear. Use TLS (--tls, or "
-                "tls=True), or say that the network is safe (--no-tls, or tls=False)."
+                f"The API key would be sent to {self} in the clear. Use TLS (--tls, or tls=True). "
+                "If you trust the network, pass --no-tls, or tls=False."
             )
         self.headers = tuple(("authorization", f"Bearer {key}") for key in keys[:1])
 
@@ -73,7 +75,7 @@ class Route:
         return ",".join(self.addresses)
 
     def channels(self, api: ModuleType, *more_options: tuple[str, int]) -> list[Any]:
-        """One for each address, from `grpc` or `grpc.aio`."""
+        """Opens a channel to each address. `api` is the module `grpc` or `grpc.aio`."""
 
         def channel(address: str) -> Any:
             # gRPC would send even loopback calls, and so the images, through $http_proxy.
@@ -90,16 +92,13 @@ class Route:
 def _addresses(target: Target) -> list[str]:
     if not isinstance(target, str):
         addresses = list(target)
-    elif target.startswith(("ipv4:", "ipv6:")):  # gRPC's own form of a list.
+    elif target.startswith(("ipv4:", "ipv6:")):  # gRPC's own syntax for a list of addresses.
         addresses = [target]
     else:
         addresses = [part.strip() for part in target.split(",")]
     for address in addresses or [""]:
-        if (
-            address.startswith(("http://", "https://", "grpc://"))
-            or address.isdigit()
-            or not address
-        ):
+        is_url = address.startswith(("http://", "https://", "grpc://"))
+        if is_url or address.isdigit() or not address:
             raise ValueError(
                 f"The target must be HOST:PORT, such as {DEFAULT_TARGET}, not {address!r}."
             )

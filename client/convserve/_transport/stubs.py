@@ -13,15 +13,18 @@ _CLOSED = -1
 
 
 class Stubs:
-    """Made at a process's first call, as a channel is tied to the running loop, and to its
-    process: a forked child must not use its parent's connections.
+    """Opens the channels at the first call in each process.
+
+    An asyncio channel is tied to the loop that is running when it is created, and a forked child
+    must not use its parent's connections.
     """
 
     def __init__(self, route: Route, api: ModuleType) -> None:
         self._route, self._api = route, api
         self._channels: list[Any] = []
         self._stubs: list[ClassifierStub] = []
-        self._opening, self._pid = threading.Lock(), 0
+        self._opening = threading.Lock()
+        self._pid = 0  # The process that opened the channels, or _CLOSED.
 
     def start(
         self, replica: int, method: str, request: object, timeout: float | None = None
@@ -32,14 +35,15 @@ class Stubs:
         return call(request, timeout=timeout, metadata=self._route.headers)
 
     def release(self) -> list[Any]:
-        """The channels that are this process's to close."""
-        channels, self._pid = self._channels if self._pid == os.getpid() else [], _CLOSED
+        """Refuses further calls, and returns the channels that this process must close."""
+        channels = self._channels if self._pid == os.getpid() else []
+        self._pid = _CLOSED
         return channels
 
     def _open(self) -> None:
         with self._opening:
             if self._pid == _CLOSED:
-                raise ConvserveError("The client has been closed. Make a new one.")
+                raise ConvserveError("The client has been closed. Create a new one.")
             if self._pid != os.getpid():
                 self._channels = self._route.channels(self._api)
                 self._stubs = [ClassifierStub(channel) for channel in self._channels]

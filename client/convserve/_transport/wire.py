@@ -1,4 +1,4 @@
-"""What the two clients share about single calls: requests, replies and errors."""
+"""Converts between the client's types and gRPC's requests, replies and errors."""
 
 import contextlib
 import re
@@ -82,15 +82,15 @@ def error_of(code: int, message: str) -> errors.ConvserveError:
 
 def timed_out(target: str) -> errors.DeadlineExceededError:
     return errors.DeadlineExceededError(
-        f"{target} gave no answer within the timeout. Raise it, or lighten the server's load."
+        f"{target} did not answer in time. Increase the timeout, or reduce the server's load."
     )
 
 
 def call_error(target: str, code: grpc.StatusCode, details: str) -> errors.ConvserveError:
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out(target)
-    # A server that stops cancels the calls that it has not begun, and a proxy resets those of
-    # one that died. grpc.aio reports a write to a call that just ended as its own error.
+    # A stopping server cancels the calls that it has not begun, and a proxy resets the calls to a
+    # server that died. grpc.aio reports a write to a call that has just ended as an internal error.
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or (
         code == grpc.StatusCode.INTERNAL and re.search("RST_STREAM|error from Core", details)
     ):
@@ -101,7 +101,7 @@ def call_error(target: str, code: grpc.StatusCode, details: str) -> errors.Convs
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return errors.InvalidImageError(f"The image is too large for {target}. ({details})")
     if code == grpc.StatusCode.UNAUTHENTICATED:
-        details = f"{details} The client takes it from {KEY_VARIABLE}, --api-key-file or api_key."
+        details = f"{details} The client reads it from {KEY_VARIABLE}, --api-key-file or api_key."
     elif code == grpc.StatusCode.UNIMPLEMENTED:
         details = f"{target} is not a convserve server. Check the address and protocol. ({details})"
     return error_of(code.value[0], details)

@@ -1,4 +1,4 @@
-"""A model in the caller's own process, behind the client's interface."""
+"""Runs a model in the caller's own process, with the same methods as the client."""
 
 import contextlib
 import functools
@@ -26,15 +26,16 @@ def load(
     device: str = "auto",
     version: int | None = None,
 ) -> "LocalModel":
-    """Loads a bundle, a zoo model, or one of a folder's versions (as a server would choose).
+    """Loads a bundle, a built-in model, or one version from a model's folder of versions.
 
-    `precision` and `device` are those of `convserve serve`.
+    Without `version`, it loads the one that a server would use by default. `precision` and `device`
+    mean the same as in `convserve serve`.
     """
     return LocalModel(os.fspath(model), check_precision(precision), check_device(device), version)
 
 
 class LocalModel:
-    """What `load` returns. It has the methods of `Client`, and threads may share it."""
+    """What `load` returns. It has the methods of `Client`, and is safe to share between threads."""
 
     def __init__(self, model: str, precision: str, device: str, version: int | None) -> None:
         with _own_errors():
@@ -71,7 +72,7 @@ class LocalModel:
         version: int | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[str]:
-        """The class names, in class order."""
+        """Returns the class names, in class order."""
         return [*self._runner(model, version).labels]
 
     def classify(
@@ -84,7 +85,7 @@ class LocalModel:
         embedding: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Result:
-        """Classifies a path, a file's bytes or object, a PIL image, or a uint8 array."""
+        """Classifies one image: a path, bytes, a binary file, a PIL image or a uint8 array."""
         (result,) = self.classify_many(
             [image], model, version=version, top_k=top_k, embedding=embedding, timeout=timeout
         )
@@ -127,10 +128,10 @@ class LocalModel:
         timeout: float | None = DEFAULT_TIMEOUT,
         return_exceptions: bool = False,
     ) -> Generator[Result | ConvserveError, None, None]:
-        """Yields a result for each image, in order, working a bounded way ahead on every core.
+        """Yields a result for each image, in order. It reads far enough ahead to use every core.
 
-        A bad image raises in its turn or, with `return_exceptions`, its error is yielded.
-        `timeout` bounds the wait for each next result.
+        An invalid image raises its error when its turn comes. With `return_exceptions`, the error
+        is yielded instead. `timeout` limits the wait for each result.
         """
         check_iterable(images)
         check_query(version, top_k)
@@ -150,11 +151,14 @@ class LocalModel:
         if (pid := os.getpid()) not in self._runners:
             with _own_errors():
                 self._runners[pid] = self._open()
-        name, loaded = (runner := self._runners[pid]).info.name, runner.info.version
+        runner = self._runners[pid]
+        name, loaded = runner.info.name, runner.info.version
         if model and model != name:
-            raise ModelNotFoundError(f"There is no model {model!r}. {name} is loaded.")
+            raise ModelNotFoundError(f"There is no model {model!r}. The loaded model is {name}.")
         if version and version != loaded:
-            raise ModelNotFoundError(f"{name} has no version {version}. {loaded} is loaded.")
+            raise ModelNotFoundError(
+                f"Version {loaded} of {name} is loaded, not version {version}."
+            )
         return runner
 
 

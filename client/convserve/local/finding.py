@@ -1,4 +1,4 @@
-"""From the argument of `load` to a bundle."""
+"""Finds the bundle that the argument of `load` refers to."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Found(NamedTuple):
 
 
 def find_model(model: str, version: int | None) -> Found:
-    """Under the name and the version that a server would give it."""
+    """Returns the bundle with the name and version that a server would give it."""
     folder = Path(model).absolute()
     if is_bundle(folder):
         name, versions = read_manifest(folder).name, {1: folder}
@@ -31,7 +31,7 @@ def find_model(model: str, version: int | None) -> Found:
     else:
         raise ModelNotFoundError(
             f"{model!r} is not a zoo model ({', '.join(ZOO)}), a bundle from `convserve export`, "
-            "or one model's folder of numbered versions."
+            "or a folder that contains the numbered versions of one model."
         )
     version = max(versions) if version is None else version
     if version not in versions:

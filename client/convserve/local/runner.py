@@ -1,4 +1,4 @@
-"""A predictor and the threads that keep it busy, scheduled as a server's are."""
+"""Runs a predictor on worker threads, with the same batching as the server."""
 
 import functools
 import queue
@@ -8,10 +8,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from convserve.arguments import READ_AHEAD_BYTES
 from convserve.errors import ConvserveError, DeadlineExceededError, InvalidImageError
-from convserve.feed import Fed, Feed
-from convserve.images import ImageLike, size_of
+from convserve.feed import Fed, Feed, ReadAhead
+from convserve.images import ImageLike
 from convserve.local.finding import Found
 from convserve.results import ModelInfo, Prediction, Result, Timing
 from convserve_models.bundle import Bundle
@@ -24,10 +23,10 @@ from convserve_models.inference.predictor import Answer, Predictor
 from convserve_models.inference.session import EMBEDDING
 from convserve_proto import MAX_IMAGES_PER_MESSAGE, ImageSource
 
-# For each worker: one batch running, one waiting, and one finished out of turn.
+# For each worker: one batch running, one waiting, and one that finished out of order.
 _BATCHES_AHEAD = 3
 
-_Events = queue.SimpleQueue[Fed | None]  # None says that a job has finished.
+_Events = queue.SimpleQueue[Fed | None]  # None means that a job has finished.
 
 
 @dataclass(slots=True)
@@ -62,7 +61,8 @@ class Runner:
         self._lane = Lane(functools.partial(_run, predictor), engine.max_batch, engine.max_workers)
         ahead = _BATCHES_AHEAD * engine.max_workers * engine.max_batch
         self._window = min(ahead, MAX_IMAGES_PER_MESSAGE)
-        self._closing, self._closed = threading.Lock(), False
+        self._closing = threading.Lock()
+        self._closed = False
 
     def close(self) -> None:
         with self._closing:
@@ -78,40 +78,36 @@ class Runner:
         timeout: float | None,
         return_exceptions: bool,
     ) -> Iterator[Result | ConvserveError]:
-        """What `images` raises is raised in its turn."""
-        jobs, events, held = deque[_Job](), _Events(), 0
-        feed, feeding = Feed(images, events.put), False
-        end: Fed | None = None
+        """If `images` raises an exception, the results of the images before it come first."""
+        jobs = deque[_Job]()
+        events = _Events()
+        feed = Feed(images, events.put)
+        read_ahead = ReadAhead(self._window)
+        time_limit = None if timeout is None else max(timeout, 0)
         try:
-            while jobs or not end:
+            while read_ahead.unfinished():
                 if jobs and jobs[0].outcome is not None:
-                    held -= size_of((job := jobs.popleft()).image)
-                    outcome = self._outcome(job)
+                    read_ahead.release_oldest()
+                    outcome = self._outcome(jobs.popleft())
                     if isinstance(outcome, ConvserveError) and not return_exceptions:
                         raise outcome
                     yield outcome
                     continue
-                room = self._window - len(jobs), READ_AHEAD_BYTES - held
-                if not (end or feeding) and min(room) > 0:
-                    feeding = True
-                    feed.ask(*room)
-                if fed := events.get(
-                    timeout=max(timeout, 0) if jobs and timeout is not None else None
-                ):
-                    feeding = not fed.pauses
-                    if fed.image is None:
-                        end = fed
-                    else:
-                        jobs.append(job := self._start(fed.image, top_k, embedding, events))
-                        held += size_of(job.image)
-        except queue.Empty:
-            raise DeadlineExceededError("No answer came within the timeout. Raise it.") from None
+                read_ahead.ask(feed)
+                try:
+                    fed = events.get(timeout=time_limit if jobs else None)
+                except queue.Empty:
+                    raise DeadlineExceededError(
+                        "The model did not answer in time. Increase the timeout."
+                    ) from None
+                if fed:
+                    read_ahead.add(fed)
+                    if fed.image is not None:
+                        jobs.append(self._start(fed.image, top_k, embedding, events))
         finally:
             for job in jobs:
                 job.abandoned = True
             feed.close()
-        if end.error:
-            raise end.error
 
     def _start(
         self, image: ImageSource | InvalidImageError, top_k: int, embedding: bool, events: _Events
@@ -142,7 +138,8 @@ class Runner:
             )
         if isinstance(answer, ImageError | InvalidImageError):
             return InvalidImageError(str(answer))
-        error = ConvserveError(f"{info.name} failed while classifying the image: {answer!r}")
+        cause = f"{type(answer).__name__}: {answer}"
+        error = ConvserveError(f"{info.name} failed while classifying the image ({cause}).")
         error.__cause__ = answer
         return error
 
