@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import functools
+import http.server
 import json
 import pickle
 import signal
@@ -14,17 +15,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from convserve import ModelNotFoundError
+from convserve import ConvserveError, ModelNotFoundError
 from convserve.bench import Bench, ClosedLoop, OpenLoop, Thresholds, html_report
 from convserve.bench.endpoint import Failure, Reply
+from convserve.bench.oip import _from_scores
 from convserve.bench.search import next_rate
 from convserve.bench.tally import Durations, Tally
-from support import CONVSERVE, assert_refused, convserve, shade
+from shades import export_shades
+from support import CONVSERVE, assert_refused, convserve, encode, serving, shade
 
 
 @pytest.fixture
 def images(tmp_path):
-    """Ten shades, two of them mislabelled."""
+    """Ten shades, two of them mislabeled."""
     (folder := tmp_path / "images").mkdir()
     for n in range(10):
         (folder / f"{n}.png").write_bytes(shade(n))
@@ -34,17 +37,23 @@ def images(tmp_path):
 
 @pytest.fixture
 def options(server, images):
-    return [
-        "bench",
-        "--target",
-        server.target,
-        "--model",
-        "shades",
-        "--images",
-        str(images),
-        "--warmup",
-        "0.1",
-    ]
+    where = ["--target", server.target, "--model", "shades"]
+    return ["bench", *where, "--images", str(images), "--warmup", "0.1"]
+
+
+@pytest.fixture(scope="module")
+def drafting(tmp_path_factory):
+    """A server whose draft network answers shade 40, but not an image between two shades."""
+    folder = tmp_path_factory.mktemp("draft")
+    (calibration := folder / "calibration").mkdir()
+    rng = np.random.default_rng(0)
+    for n, red in enumerate(rng.uniform(8, 240, 400)):
+        pixels = (red + rng.uniform(0, 8, (16, 16, 3))).astype(np.uint8)
+        (calibration / f"{n:03}.png").write_bytes(encode(pixels))
+    small = export_shades(folder / "small", gain=1.005, size=8)
+    both = export_shades(folder / "both", calibrate=calibration, draft=str(small), min_speedup=0)
+    with serving(both, "--precision", "fastest") as running:
+        yield running
 
 
 def test_a_server_frozen_for_a_second_shows_in_p99(server):
@@ -78,13 +87,56 @@ def test_every_scheduled_call_is_counted_once_and_the_warm_up_is_not(
     report = bench.run(OpenLoop(40, "constant"))
     assert report.images == sum(report.batch_sizes.values()) == 40 * images_per_call
     assert (report.top1, report.distinct_images, report.changed_answers) == (0.8, 10, [])
-    assert report.served == ["shades v1, fp32 on cpu"]
+    assert (report.served, report.draft_images) == (["shades v1, fp32 on cpu"], 0)
+    assert "draft" not in html_report([report])
     assert min(report.stages_ms.values()) > 0
 
 
 def test_the_wrong_model_stops_it_before_any_load(server):
     with pytest.raises(ModelNotFoundError):
         Bench(server.target, "other")
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http", "oip-grpc", "oip-http"])
+def test_the_report_says_when_a_draft_network_answered(drafting, tmp_path, protocol):
+    (tmp_path / "sure.png").write_bytes(shade(40))
+    (tmp_path / "unsure.png").write_bytes(encode(np.full((20, 24, 3), 160, np.uint8)))
+    target = drafting.http_target if "http" in protocol else drafting.target
+    command = ["bench", "--target", target, "--model", "shades", "--protocol", protocol]
+    command += ["--rate", 20, "--arrivals", "constant", "--duration", 0.49, "--warmup", 0]
+    command += ["--images-per-call", 1 if protocol == "http" else 2]
+    printed = convserve(*command, "--images", tmp_path, "--html", tmp_path / "r.html").stdout
+    page = (tmp_path / "r.html").read_text()
+
+    name = target if protocol.startswith("oip") else "shades v1, fp32 on cpu"
+    assert printed.startswith(f"{name}, with a draft network\n")
+    assert f"<h1>Load test: {name}, with a draft network</h1>" in page
+    for report in (printed, page):
+        assert "The draft network answered 50.0% of the images." in report
+
+
+def test_plain_http_to_another_kind_of_server_is_refused():
+    class KServe(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"models": ["shades"]}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), KServe) as other:
+        threading.Thread(target=other.handle_request, daemon=True).start()
+        with pytest.raises(ConvserveError, match="not a convserve server"):
+            Bench(f"127.0.0.1:{other.server_port}", "shades", protocol="http")
+
+
+def test_an_unknown_protocol_is_refused(server):
+    with pytest.raises(ValueError, match="one of grpc, http"):
+        Bench(server.target, "shades", protocol="https")
+
+
+def test_classes_with_the_same_score_may_swap_places():
+    tied = _from_scores([-1.0, 7.0, 2.0, 7.0])
+    assert not _from_scores([-1.0, 6.9, 2.0, 7.0]).differs_from(tied)
+    assert _from_scores([-1.0, 7.0, 9.0, 7.0]).differs_from(tied)
 
 
 class Scripted:
@@ -110,9 +162,8 @@ class Scripted:
 
 
 def test_an_answer_that_changes_under_load_fails():
-    report = Bench(Scripted(lambda n: [Reply(int(n > 1))]), duration=0.1, warmup=0).run(
-        ClosedLoop(2)
-    )
+    changing = Scripted(lambda n: [Reply(int(n > 1))])
+    report = Bench(changing, duration=0.1, warmup=0).run(ClosedLoop(2))
     assert Thresholds().failures(report) == ["The answer changed under load for cat.jpg."]
 
 
@@ -120,7 +171,7 @@ def test_a_slow_tester_says_so_and_its_delay_counts_as_latency():
     hog = Scripted(lambda n: time.sleep(0.02) or [Reply(0)])
     report = Bench(hog, duration=0.3, warmup=0).run(OpenLoop(200, "constant"))
     assert report.latency_ms["max"] > 250
-    assert any("The tester sent late" in warning for warning in report.warnings)
+    assert any("ms late at p99" in warning for warning in report.warnings)
 
 
 def test_timeouts_count_in_latency_refusals_do_not_and_ties_are_no_change():
@@ -131,7 +182,7 @@ def test_timeouts_count_in_latency_refusals_do_not_and_ties_are_no_change():
     assert tally.latency.percentile_ms(1) == pytest.approx(5000, rel=1e-3)
     assert (tally.errors.total(), dict(tally.warmup_errors)) == (2, {"INTERNAL": 1})
     for best in (1, 2):
-        tally.record([0, 1], [Reply(best, rivals=(3 - best,)), Reply(best)], 2, 2, 3)
+        tally.record([0, 1], [Reply(best, near_ties=(3 - best,)), Reply(best)], 2, 2, 3)
     assert tally.changed == {1}
 
 
@@ -152,12 +203,8 @@ def test_a_sweep_in_json_with_errors_and_a_page(options, images, tmp_path):
     assert [run["concurrency"] for run in result["runs"]] == [1, 4]
     assert result["errors"] == result["errors_by_status"]["INVALID_ARGUMENT"] > 0
     assert result["images_per_s"] > 0
-    assert (
-        0
-        < result["latency_ms"]["p50"]
-        <= result["latency_ms"]["p99"]
-        <= result["latency_ms"]["max"]
-    )
+    latency = result["latency_ms"]
+    assert 0 < latency["p50"] <= latency["p99"] <= latency["max"]
     assert_refused(process, "of images failed")
     page = (tmp_path / "r.html").read_text()
     assert page.count("<svg") == 6
@@ -169,9 +216,8 @@ def test_a_sweep_in_json_with_errors_and_a_page(options, images, tmp_path):
 
 
 def test_a_page_for_a_run_with_no_answers():
-    report = Bench(Scripted(lambda n: Failure("INTERNAL", "broken")), duration=0.1, warmup=0).run(
-        ClosedLoop(1)
-    )
+    broken = Scripted(lambda n: Failure("INTERNAL", "broken"))
+    report = Bench(broken, duration=0.1, warmup=0).run(ClosedLoop(1))
     assert Thresholds(max_error_share=1).failures(report) == ["No image was answered."]
     assert "failed with INTERNAL" in html_report([report])
 
@@ -201,7 +247,8 @@ def test_a_search_reports_its_rate_or_fails(options):
     assert_refused(convserve(*search, "p50=0.001"), "No rate met the target")
 
 
-def test_ctrl_c_prints_the_results_so_far(options):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_prints_the_results_so_far(options, number):
     command = [*CONVSERVE, *options, "--duration", "60", "--json"]
     # A shell starts its background jobs with SIGINT ignored, and children inherit that.
     as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
@@ -209,9 +256,9 @@ def test_ctrl_c_prints_the_results_so_far(options):
         tester = psutil.Process(process.pid)
         while sum(tester.cpu_times()[:2]) < 1.5:  # Well past starting up.
             time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         result = json.load(process.stdout)
-    assert (process.returncode, result["interrupted"]) == (130, True)
+    assert (process.returncode, result["interrupted"]) == (128 + number, True)
     assert result["images"] > 0
     assert result["duration_s"] < 60
 
@@ -249,7 +296,7 @@ def test_subfolders_are_labels_if_they_are_named_after_classes(server, tmp_path,
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http", "oip-grpc", "oip-http"])
-def test_min_top1_judges_every_image_of_the_pinned_version(versions, tmp_path, protocol):
+def test_min_top1_checks_every_image_of_the_pinned_version(versions, tmp_path, protocol):
     for n in range(300):
         (tmp_path / f"{n:03}.png").write_bytes(shade(n % 30))
     (tmp_path / "labels.txt").write_text("".join(f"{n % 30}\n" for n in range(300)))
@@ -259,9 +306,8 @@ def test_min_top1_judges_every_image_of_the_pinned_version(versions, tmp_path, p
     result = json.loads(convserve(*command, "--min-top1", 1, "--version", 1).stdout)
     assert (result["top1"], result["top1_images"], result["failures"]) == (1, 300, [])
     assert result["images"] < 50
-    assert Bench(target, "reds", protocol=protocol, images=tmp_path, duration=0.1, warmup=0).run(
-        ClosedLoop(1)
-    ).top1 == pytest.approx(20 / 30)
+    latest = Bench(target, "reds", protocol=protocol, images=tmp_path, duration=0.1, warmup=0)
+    assert latest.run(ClosedLoop(1)).top1 == pytest.approx(20 / 30)
 
 
 def test_labels_that_fit_another_model_are_a_warning_unless_top1_is_required(options, images):
@@ -272,7 +318,7 @@ def test_labels_that_fit_another_model_are_a_warning_unless_top1_is_required(opt
 
 
 @given(st.lists(st.floats(0, 100), min_size=1, max_size=50), st.sampled_from([50, 75, 99.9, 100]))
-def test_percentiles_are_numpys_to_within_the_rounding(seconds, percent):
+def test_percentiles_match_numpy_to_within_the_rounding(seconds, percent):
     whole, half = Durations(), Durations()
     for n, value in enumerate(seconds):
         (whole if n % 2 else half).add(value)
@@ -284,4 +330,4 @@ def test_percentiles_are_numpys_to_within_the_rounding(seconds, percent):
 def test_a_rate_that_the_tester_cannot_send_is_blamed_on_the_tester(server):
     report = Bench(server.target, "shades", duration=0.3, warmup=0).run(OpenLoop(1e6))
     assert report.errors_by_status["NOT_SENT"] > 2e5
-    assert "The tester was the limit" in report.warnings[0]
+    assert "The tester was the bottleneck" in report.warnings[0]

@@ -1,4 +1,4 @@
-"""Reports as self-contained pages, with no script and nothing to fetch."""
+"""Building blocks for self-contained HTML reports, which have no scripts and fetch nothing."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -10,7 +10,7 @@ class Table(NamedTuple):
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
-    text_columns: int = 1  # The others hold numbers, and are aligned right.
+    text_columns: int = 1  # The remaining columns contain numbers, and are right-aligned.
 
 
 def page(title: str, parts: Iterable[str]) -> str:
@@ -41,10 +41,10 @@ def side_by_side(figures: Iterable[str]) -> str:
 
 def table(content: Table) -> str:
     def row(tag: str, cells: Iterable[str]) -> str:
-        starts = [f"<{tag} class=text>"] * content.text_columns + [f"<{tag}>"] * len(
-            content.columns
+        return "<tr>" + "".join(
+            f"<{tag}{' class=text' if n < content.text_columns else ''}>{escape(cell)}"
+            for n, cell in enumerate(cells)
         )
-        return "<tr>" + "".join(f"{s}{escape(c)}" for s, c in zip(starts, cells, strict=False))
 
     rows = "\n".join([row("th", content.columns), *(row("td", cells) for cells in content.rows)])
     return f'<div class="table"><table>{rows}</table></div>\n'

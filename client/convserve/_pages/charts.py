@@ -9,7 +9,7 @@ Points = Sequence[tuple[float, float]]
 _WIDTH, _HEIGHT = 380, 250  # About a phone's width, so that its text is not scaled down there.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 18, 18, _HEIGHT - 44
 _NOTE_WIDTH = 100
-_COLOURS = 8  # The style sheet has classes c0 to c7.
+_COLORS = 8  # The style sheet has classes c0 to c7.
 
 
 def line_chart(
@@ -46,7 +46,7 @@ def line_chart(
         yield f'<text transform="translate(12 {_BOTTOM / 2}) rotate(-90)">{escape(y_title)}</text>'
         for n, (name, line) in enumerate(series.items()):
             path = " ".join(f"{across(x)},{down(y)}" for x, y in line)
-            yield f'<g class="c{n % _COLOURS}"><polyline points="{path}"/>'
+            yield f'<g class="c{n % _COLORS}"><polyline points="{path}"/>'
             for x, y in line:
                 tip = escape(f"{name}: {y:g} at {x_names[int(x)] if x_names else f'{x:g}'}")
                 yield f'<circle cx="{across(x)}" cy="{down(y)}" r="2.5">'
@@ -58,7 +58,7 @@ def line_chart(
             yield f'<text class="note" {place}>{escape(name)}</text>'
 
     legend = "".join(
-        f'<span><b class="c{n % _COLOURS}">●</b> {escape(name)}</span>'
+        f'<span><b class="c{n % _COLORS}">●</b> {escape(name)}</span>'
         for n, name in enumerate(series)
     )
     return (
@@ -71,7 +71,7 @@ def line_chart(
 def share_bars(
     bars: Sequence[tuple[str, Mapping[str, float]]], unit: str, meanings: Mapping[str, str]
 ) -> str:
-    """For each title, one bar of the full width, split into the parts that `meanings` explains."""
+    """Draws a full-width bar for each title, split into the parts that `meanings` describes."""
 
     def bar(title: str, parts: Mapping[str, float]) -> str:
         total = sum(max(value, 0) for value in parts.values()) or 1
@@ -90,7 +90,7 @@ def share_bars(
 
 
 def _ticks(highest: float) -> dict[float, str]:
-    """Round steps from zero to at least `highest`."""
+    """Returns labeled ticks at round numbers, from zero to at least `highest`."""
     highest = highest or 1
     decade = 10 ** math.floor(math.log10(highest / 5))
     step = next(size * decade for size in (1, 2, 5, 10) if size * decade * 5 >= highest)

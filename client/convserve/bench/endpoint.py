@@ -1,4 +1,4 @@
-"""How the tester talks to a server. Another protocol needs only another Endpoint."""
+"""How the load tester talks to a server. To add a protocol, implement Endpoint."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -7,19 +7,20 @@ from typing import NamedTuple, Protocol
 
 from convserve_proto import TAG_THRESHOLD
 
-_NEARLY = 0.8
-_NEARLY_PRESENT = 0.05
+_NEAR_TIE_RATIO = 0.8  # Of the top class's probability.
+_NEAR_THRESHOLD = 0.05
 
 
 class Reply(NamedTuple):
-    """An image's best class, and whatever else the protocol tells."""
+    """An image's top class, and whatever else the protocol reports."""
 
     best: int
-    rivals: tuple[int, ...] = ()  # The classes that are nearly as probable.
+    near_ties: tuple[int, ...] = ()  # The classes that are almost as probable as the top one.
     served: tuple[str, int, str, str] | None = None  # Model, version, precision, device.
     batch_size: int = 0
     stages_ms: tuple[float, float, float] = (0, 0, 0)  # Queue, decode, inference.
-    # From a sigmoid head. Its `rivals` are then the tags that are near the threshold.
+    draft: bool = False  # Whether a draft network answered.
+    # Set for a sigmoid head. `near_ties` then lists the tags that are near the threshold.
     tags: frozenset[int] | None = None
 
     @property
@@ -27,14 +28,14 @@ class Reply(NamedTuple):
         return self.best if self.tags is None else self.tags
 
     def differs_from(self, first: "Reply") -> bool:
-        """Rounding differs with the batch size, and may swap classes that are nearly level."""
+        """Rounding depends on the batch size and can swap near ties, so those don't count."""
         if self.tags is None or first.tags is None:
-            return self.best != first.best and self.best not in first.rivals
-        return not (self.tags ^ first.tags).issubset(first.rivals)
+            return self.best != first.best and self.best not in first.near_ties
+        return not (self.tags ^ first.tags).issubset(first.near_ties)
 
 
 class Failure(NamedTuple):
-    status: str  # A gRPC status's name.
+    status: str  # The name of a gRPC status.
     message: str
 
 
@@ -43,28 +44,29 @@ Send = Callable[[bytes, float], Awaitable[Outcomes]]  # Takes an encoded request
 
 
 class Endpoint(Protocol):
-    """It is pickled for each of the tester's processes."""
+    """An endpoint must be picklable, because each of the tester's processes gets a copy."""
 
     def encode(self, images: Sequence[bytes]) -> bytes: ...
 
     def connect(self) -> contextlib.AbstractAsyncContextManager[Send]: ...
 
     async def class_names(self, timeout: float) -> list[str] | None:
-        """None where the protocol does not tell them."""
+        """Returns None if the protocol does not provide them."""
 
 
 def reply_of(classes: Sequence[int], probabilities: Sequence[float]) -> Reply:
-    """For a protocol that tells no more than the ranked classes."""
-    return Reply(classes[0], rivals(zip(classes, probabilities, strict=True)))
+    """Builds a reply for a protocol that reports only the ranked classes."""
+    return Reply(classes[0], near_ties(zip(classes, probabilities, strict=True)))
 
 
 def with_tags(reply: Reply, scores: Sequence[tuple[int, float]]) -> Reply:
-    """`scores` has every class of a sigmoid head, with its probability."""
-    near = tuple(index for index, score in scores if abs(score - TAG_THRESHOLD) < _NEARLY_PRESENT)
+    """Adds a sigmoid head's tags. `scores` must list every class with its probability."""
+    near = tuple(index for index, score in scores if abs(score - TAG_THRESHOLD) < _NEAR_THRESHOLD)
     tags = frozenset(index for index, score in scores if score >= TAG_THRESHOLD)
-    return reply._replace(rivals=near, tags=tags)
+    return reply._replace(near_ties=near, tags=tags)
 
 
-def rivals(ranked: Iterator[tuple[int, float]]) -> tuple[int, ...]:
+def near_ties(ranked: Iterator[tuple[int, float]]) -> tuple[int, ...]:
     _, best = next(ranked)
-    return tuple(index for index, _ in takewhile(lambda pair: pair[1] >= _NEARLY * best, ranked))
+    lowest = _NEAR_TIE_RATIO * best
+    return tuple(index for index, _ in takewhile(lambda pair: pair[1] >= lowest, ranked))

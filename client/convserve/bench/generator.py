@@ -1,4 +1,4 @@
-"""One process's share of a run: sending the calls, and timing them."""
+"""Sends and times one process's share of the calls in a run."""
 
 import asyncio
 import itertools
@@ -19,14 +19,14 @@ _PROGRESS_SECONDS = 0.2
 _PAUSE_AFTER_FAILURE = 0.01  # A closed loop would spin against a server that is down.
 _CATCH_UP_SECONDS = 0.25
 _MAX_UNANSWERED = 20_000
-_NOT_SENT = Failure("NOT_SENT", f"The tester already had {_MAX_UNANSWERED:,} calls unanswered.")
+_NOT_SENT = Failure("NOT_SENT", f"{_MAX_UNANSWERED:,} calls were already waiting for an answer.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Share:
     endpoint: Endpoint
-    calls: Sequence[tuple[Sequence[int], bytes]]  # The samples in each request, and its bytes.
-    load: Load  # Of all shares together.
+    calls: Sequence[tuple[Sequence[int], bytes]]  # Each request's sample numbers and its bytes.
+    load: Load  # The total over all shares.
     number: int
     shares: int
     warmup: float
@@ -35,12 +35,17 @@ class Share:
 
 
 def generate(share: Share, pipe: Connection, in_own_process: bool) -> None:
-    """Sends None when ready, and takes the time at which measuring starts. Then it sends counts
-    of answers and errors, and last its Tally. Anything more that it receives stops it early.
+    """Runs the share, and reports through the pipe.
+
+    It sends None once it is connected, and receives the time at which measuring starts. It then
+    sends running counts of answers and errors, and finally its Tally. Any further message that it
+    receives stops it early.
     """
     if in_own_process:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C comes by way of the pipe.
-    # select() wakes to the microsecond. epoll rounds up to the millisecond, which would be added
+        signal.signal(
+            signal.SIGINT, signal.SIG_IGN
+        )  # The parent passes Ctrl-C on through the pipe.
+    # select() has microsecond timeouts. epoll rounds up to the millisecond, which would be added
     # to an open loop's latency.
     loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
     with pipe, asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -56,7 +61,9 @@ async def _connect_and_run(share: Share, pipe: Connection) -> Tally:
 
 class _Run:
     def __init__(self, share: Share, send: Send, origin: float) -> None:
-        self._share, self._send, self._origin = share, send, origin
+        self._share = share
+        self._send = send
+        self._origin = origin
         self._tally = Tally(share.duration)
         first = len(share.calls) * share.number // share.shares
         self._calls = itertools.islice(itertools.cycle(share.calls), first, None)
@@ -66,7 +73,8 @@ class _Run:
 
     async def until_done(self, pipe: Connection) -> Tally:
         load, tally = self._share.load, self._tally
-        started, cpu_before = self._now(), time.process_time()
+        started = self._now()
+        cpu_before = time.process_time()
         loop = self._closed_loop(load) if isinstance(load, ClosedLoop) else self._open_loop(load)
         work = asyncio.create_task(loop)
         while not work.done():
@@ -91,12 +99,14 @@ class _Run:
                 callers.create_task(caller())
 
     async def _open_loop(self, load: OpenLoop) -> None:
-        share, unanswered = self._share, set[asyncio.Task[bool]]()
-        chance, gap = random.Random(share.number), share.shares / load.rate
+        share = self._share
+        unanswered = set[asyncio.Task[bool]]()
+        rng = random.Random(share.number)
+        gap = share.shares / load.rate  # The mean time between this share's calls.
         due = -share.warmup + share.number / load.rate - (gap if load.arrivals == "constant" else 0)
         async with asyncio.TaskGroup() as calls:
             while True:
-                due += gap if load.arrivals == "constant" else chance.expovariate(1 / gap)
+                due += gap if load.arrivals == "constant" else rng.expovariate(1 / gap)
                 await asyncio.sleep(min(due, share.duration) - self._now())
                 if due >= share.duration:
                     break
@@ -104,7 +114,7 @@ class _Run:
                     calls_left = math.ceil((share.duration - max(due, 0)) / gap)
                     self._tally.errors[_NOT_SENT.status] += calls_left * len(share.calls[0][0])
                     self._tally.examples[_NOT_SENT.status] = "The tester could not keep up."
-                    for task in unanswered:  # Their latency would be the tester's own.
+                    for task in unanswered:  # Their latency would measure the tester.
                         task.cancel()
                     break
                 if len(unanswered) < _MAX_UNANSWERED:
@@ -114,7 +124,7 @@ class _Run:
                     self._tally.record(next(self._calls)[0], _NOT_SENT, due, due, math.inf)
 
     async def _call(self, due: float) -> bool:
-        """Latency runs from `due`, so neither a stalled server nor a late tester can hide any."""
+        """Latency is measured from `due`, so it includes any delay in sending the call."""
         samples, request = next(self._calls)
         sent = self._now()
         try:

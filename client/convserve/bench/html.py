@@ -1,7 +1,8 @@
-"""The report as one self-contained page."""
+"""The load test's report as one self-contained HTML page."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import pairwise
 
 from convserve._pages import Table, heading, page, paragraphs, side_by_side, table
 from convserve._pages.charts import line_chart, share_bars
@@ -9,7 +10,7 @@ from convserve.bench import text
 from convserve.bench.report import PERCENTILES, Report
 
 _STAGES = {
-    "tester": "The tester sent the call later than it was due.",
+    "tester": "The delay between when the call was due and when the tester sent it.",
     "network": "Sending and receiving, and any time that the server does not report.",
     "queue": "Waiting on the server for a free worker. This grows when the server is overloaded.",
     "decode": "Decoding and resizing the batch's images.",
@@ -18,8 +19,7 @@ _STAGES = {
 
 
 def html_report(reports: Sequence[Report], findings: Iterable[str] = ()) -> str:
-    """`findings` are shown at the top: a search's result, or thresholds that were missed."""
-    served = "; ".join(sorted({name for report in reports for name in report.served}))
+    """`findings` are shown at the top: the result of a search, or missed thresholds."""
     parts = [
         paragraphs(map(_setting, reports[:1])),
         paragraphs(findings, "finding"),
@@ -30,7 +30,7 @@ def html_report(reports: Sequence[Report], findings: Iterable[str] = ()) -> str:
         *_time_spent([report for report in reports if report.stages_ms]),
         *map(_section, reports),
     ]
-    return page(f"Load test: {served or 'no answers'}", parts)
+    return page(f"Load test: {text.title(reports)}", parts)
 
 
 def _p99_first(cells: Sequence[str]) -> list[str]:
@@ -59,12 +59,12 @@ def _time_spent(reports: Sequence[Report]) -> Iterator[str]:
 
 
 def _overview(reports: Sequence[Report]) -> Iterator[str]:
-    # Open and closed loops trace different curves. A search has one closed loop, to start from.
+    # Open and closed loops lie on different curves, so leave out a search's initial closed loop.
     curve = [report for report in reports if report.rate] or reports
     curve = sorted(curve, key=lambda report: report.rate or report.concurrency or 0)
     yield line_chart(
         "Latency against throughput",
-        "images a second",
+        "images per second",
         "latency, ms",
         {p: [(r.images_per_s, r.latency_ms[p]) for r in curve] for p in ("p50", "p90", "p99")},
         point_names=[report.load for report in curve],
@@ -79,10 +79,9 @@ def _overview(reports: Sequence[Report]) -> Iterator[str]:
 
 
 def _section(report: Report) -> str:
-    timeline, starts = report.timeline, [part.start_s for part in report.timeline]
-    lengths = [
-        end - start for start, end in zip(starts, [*starts[1:], report.duration_s], strict=False)
-    ]
+    timeline = report.timeline
+    bounds = [*(part.start_s for part in timeline), report.duration_s]
+    lengths = [end - start for start, end in pairwise(bounds)]
     throughput = {"answered": [(part.start_s, part.images_per_s) for part in timeline]}
     if report.errors:
         pairs = zip(timeline, lengths, strict=True)
@@ -92,8 +91,8 @@ def _section(report: Report) -> str:
         "max": [(p.start_s, p.max_latency_ms) for p in timeline if p.max_latency_ms],
     }
     charts = [
-        line_chart("Throughput over time", "seconds", "images a second", throughput),
-        line_chart("Latency over time", "seconds, when the call was due", "latency, ms", latency),
+        line_chart("Throughput over time", "seconds", "images per second", throughput),
+        line_chart("Latency over time", "when the call was due, seconds", "latency, ms", latency),
     ]
     words = paragraphs(text.problems(report), "problem") + paragraphs(text.details(report))
     return heading(report.load) + words + side_by_side(charts)

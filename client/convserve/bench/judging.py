@@ -1,4 +1,4 @@
-"""Top-1: the true class of each image, and the answers to hold against it."""
+"""Checks the server's answers against the images' labels, for top-1 accuracy."""
 
 import asyncio
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ _Answer = int | frozenset[int]  # A class, or a set of tags.
 
 
 @dataclass
-class Judge:
-    truth: dict[Path, _Answer] = field(default_factory=dict)  # Empty without labels that fit.
+class AccuracyCheck:
+    truth: dict[Path, _Answer] = field(default_factory=dict)  # Empty if no labels fit the model.
     warnings: list[str] = field(default_factory=list)
     _answers: dict[Path, _Answer | None] = field(default_factory=dict)
 
@@ -35,9 +35,10 @@ class Judge:
             return cls(warnings=[f"Top-1 is not checked. {error}"])
         return cls(dict(zip(images.paths, classes, strict=True)))
 
-    async def ask_about_all(self, endpoint: Endpoint, pixels: int | None, timeout: float) -> None:
-        """The files are read as they are sent, so there may be any number."""
-        paths, failures = iter(self.truth), list[str]()
+    async def classify_all(self, endpoint: Endpoint, pixels: int | None, timeout: float) -> None:
+        """Each file is read just before it is sent, so there can be any number of them."""
+        paths = iter(self.truth)
+        failures: list[str] = []
 
         async def caller() -> None:
             for path in paths:
@@ -45,21 +46,22 @@ class Judge:
                     found = await send(endpoint.encode([prepared(path, pixels)]), timeout)
                 except InvalidImageError as error:
                     found = Failure("INVALID_ARGUMENT", str(error))
-                if isinstance(
-                    outcome := found if isinstance(found, Failure) else found[0], Failure
-                ):
+                outcome = found if isinstance(found, Failure) else found[0]
+                if isinstance(outcome, Failure):
                     failures.append(f"{path}: {outcome.message}")
-                self._answers[path] = None if isinstance(outcome, Failure) else outcome.answer
+                    self._answers[path] = None
+                else:
+                    self._answers[path] = outcome.answer
 
         async with endpoint.connect() as send:
             await asyncio.gather(*(caller() for _ in range(_CALLS_IN_FLIGHT)))
         if failures:
             self.warnings.append(
-                f"{len(failures):,} images got no answer, and count as wrong in top-1, as in "
+                f"{len(failures):,} images got no answer and count as wrong in top-1. For example, "
                 f"{failures[0]}"
             )
 
-    def marks(self, under_load: Mapping[Path, _Answer]) -> list[bool]:
-        """Whether each image was right, for those that have an answer from either source."""
+    def correct(self, under_load: Mapping[Path, _Answer]) -> list[bool]:
+        """Whether each answer was correct, for the images sent before or during the run."""
         answers = {**self._answers, **under_load}
         return [answers[path] == truth for path, truth in self.truth.items() if path in answers]

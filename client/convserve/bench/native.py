@@ -1,4 +1,4 @@
-"""convserve's own protocols, as the tester speaks them."""
+"""The load tester's endpoints for convserve's own gRPC and HTTP APIs."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import grpc
 
 from convserve._transport import wire
 from convserve._transport.route import Route
-from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, rivals, with_tags
+from convserve.bench.endpoint import Failure, Outcomes, Reply, Send, near_ties, with_tags
 from convserve.bench.transports import grpc_method, http_path
 from convserve.classes import ALL_CLASSES, WHITE_DOT, in_class_order, is_tagger
 from convserve.errors import InvalidImageError
@@ -24,14 +24,14 @@ _STATUS_NAMES = {status.value[0]: status.name for status in grpc.StatusCode}
 
 @dataclass(frozen=True)
 class GrpcEndpoint:
-    """Classify for one image a call, and ClassifyBatch for more."""
+    """Calls Classify, or ClassifyBatch if each call contains several images."""
 
     route: Route
     model: str | None
     version: int | None
     batched: bool
-    pixels: int | None = None  # The side of square RGB pixels, if that is what images are.
-    tagging: bool = False  # Every class is then asked for.
+    pixels: int | None = None  # If set, each image is raw RGB pixels of this width and height.
+    tagging: bool = False  # Whether the model has a sigmoid head, so that every class is needed.
 
     async def with_head(self, timeout: float) -> Self:
         async with grpc_method(self.route, f"/{SERVICE_NAME}/ListModels") as call:
@@ -42,10 +42,9 @@ class GrpcEndpoint:
         return replace(self, tagging=is_tagger(models, self.model, self.version))
 
     def encode(self, images: Sequence[bytes]) -> bytes:
-        query, messages = (
-            pb.Query(model=self.model, version=self.version, top_k=ALL_CLASSES * self.tagging),
-            [self._message(data) for data in images],
-        )
+        top_k = ALL_CLASSES if self.tagging else 0  # 0 asks for the server's default.
+        query = pb.Query(model=self.model, version=self.version, top_k=top_k)
+        messages = [self._message(data) for data in images]
         request = (
             pb.ClassifyBatchRequest(query=query, images=messages)
             if self.batched
@@ -53,8 +52,8 @@ class GrpcEndpoint:
         )
         if request.ByteSize() > MAX_MESSAGE_BYTES:
             raise InvalidImageError(
-                f"{len(images)} of these images exceed a call's {MAX_MESSAGE_BYTES >> 20} MiB. "
-                "Send fewer in each."
+                f"A call with {len(images)} of these images is over the limit of "
+                f"{MAX_MESSAGE_BYTES >> 20} MiB. Lower --images-per-call, or use smaller images."
             )
         return request.SerializeToString()
 
@@ -102,20 +101,24 @@ class HttpEndpoint:
             response = await call(None, timeout, {})
         if isinstance(response, Failure):
             return self
-        models = [
-            pb.ModelInfo(
-                name=each["name"],
-                version=each["version"],
-                head=each.get("head"),
-                is_default=each.get("default"),
-            )
-            for each in json.loads(response[0])["models"]
-        ]
+        try:
+            models = [
+                pb.ModelInfo(
+                    name=each["name"],
+                    version=each["version"],
+                    head=each.get("head"),
+                    is_default=each.get("default"),
+                )
+                for each in json.loads(response[0])["models"]
+            ]
+        except (KeyError, TypeError, ValueError):
+            details = "Its reply to /v1/models is not in convserve's format."
+            raise wire.status_error(str(self.route), "UNIMPLEMENTED", details) from None
         return replace(self, tagging=is_tagger(models, self.model, self.version))
 
     def encode(self, images: Sequence[bytes]) -> bytes:
         if len(images) != 1:
-            raise ValueError("The plain HTTP API takes one image in a call.")
+            raise ValueError("With the protocol http, each call must contain exactly one image.")
         return images[0]
 
     @contextlib.asynccontextmanager
@@ -125,9 +128,8 @@ class HttpEndpoint:
                 return response
             return [_reply(_from_json(response[0]), self.tagging)]
 
-        async with http_path(
-            self.route, self._path(ALL_CLASSES if self.tagging else DEFAULT_TOP_K)
-        ) as call:
+        top_k = ALL_CLASSES if self.tagging else DEFAULT_TOP_K
+        async with http_path(self.route, self._path(top_k)) as call:
             yield send
 
     async def class_names(self, timeout: float) -> list[str] | None:
@@ -142,9 +144,10 @@ class HttpEndpoint:
 
 
 def _from_json(text: bytes) -> pb.Classification:
-    """It takes only the fields that it needs, since a later server may send more."""
+    """Reads only the fields that are needed, because a newer server may send more."""
     reply = json.loads(text)
     message = pb.Classification(**{name: reply[name] for name in _JSON_FACTS})
+    message.draft = reply.get("draft", False)  # Only a model with a draft network sends it.
     for each in reply["predictions"]:
         message.predictions.add(
             index=each["index"], label=each["label"], probability=each["probability"]
@@ -162,10 +165,11 @@ def _reply(message: pb.Classification, tagging: bool) -> Reply:
     best, timing = message.predictions[0], message.timing
     reply = Reply(
         best.index,
-        rivals((p.index, p.probability) for p in message.predictions),
+        near_ties((p.index, p.probability) for p in message.predictions),
         (message.model, message.version, message.precision, message.device),
         message.batch_size,
         (timing.queue_ms, timing.decode_ms, timing.inference_ms),
+        message.draft,
     )
     if tagging:
         return with_tags(reply, [(each.index, each.probability) for each in message.predictions])

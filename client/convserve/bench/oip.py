@@ -1,4 +1,4 @@
-"""The Open Inference Protocol, as the tester speaks it to any server of an image classifier."""
+"""The load tester's endpoint for any image classifier behind the Open Inference Protocol."""
 
 import contextlib
 import heapq
@@ -7,6 +7,7 @@ import math
 from array import array
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
@@ -22,7 +23,14 @@ from convserve_proto.v1 import oip_pb2 as pb
 _ARRAY_CODES = {"FP32": "f", "INT32": "i", "INT64": "q"}
 _RANKED = 5
 
-_Outputs = list[tuple[str, Sequence[Any]]]  # Each one's datatype and elements.
+_Outputs = list[tuple[str, Sequence[Any]]]  # Each output's datatype and elements.
+
+
+class _Response(NamedTuple):
+    outputs: _Outputs
+    # Parameters that only convserve sends. They are empty for other servers.
+    head: str
+    draft: str  # "true" or "false" for each image, separated by commas.
 
 
 class _Input(NamedTuple):
@@ -30,12 +38,15 @@ class _Input(NamedTuple):
     datatype: str
     shape: list[int]
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.datatype} {self.shape})"
+
 
 @dataclass(frozen=True)
 class OipEndpoint:
     route: Route
     model: str
-    version: str  # Empty for the server's choice.
+    version: str  # Empty for the server's default.
     over_http: bool
     input: _Input
 
@@ -43,7 +54,7 @@ class OipEndpoint:
     async def discover(
         cls, route: Route, model: str, version: str, over_http: bool, timeout: float
     ) -> Self:
-        """Takes the model's BYTES input if it has one, and otherwise its FP32 image."""
+        """Chooses the model's BYTES input if it has one, and otherwise its FP32 image input."""
         inputs = await (_http_inputs if over_http else _grpc_inputs)(route, model, version, timeout)
         if isinstance(inputs, Failure):
             raise wire.status_error(str(route), *inputs)
@@ -55,8 +66,8 @@ class OipEndpoint:
         ]
         if not files + tensors:
             raise ConvserveError(
-                f"{model} has no input that the tester can fill: BYTES, or FP32 [N, 3, height, "
-                f"width]. It has {[tuple(each) for each in inputs]}."
+                f"The tester needs an input of type BYTES, or FP32 [N, 3, height, width]. The "
+                f"inputs of {model} are: {', '.join(map(str, inputs)) or 'none'}."
             )
         return cls(route, model, version, over_http, (files + tensors)[0])
 
@@ -64,10 +75,11 @@ class OipEndpoint:
         return None
 
     def encode(self, images: Sequence[bytes]) -> bytes:
-        """The first two bytes are the number of images."""
+        """Puts the number of images in two bytes before the request, to split the reply by."""
         name, datatype, declared = self.input
         if datatype == "BYTES":
-            shape, raw = [len(images), 1][: max(len(declared), 1)], byte_tensors.pack(images)
+            shape = [len(images), 1] if len(declared) > 1 else [len(images)]
+            raw = byte_tensors.pack(images)
         else:
             shape = [len(images), *declared[-3:]][-len(declared) :]
             raw = b"".join(imagenet_tensor(data, *declared[-2:]) for data in images)
@@ -91,19 +103,18 @@ class OipEndpoint:
         async def over_grpc(request: bytes, timeout: float) -> Outcomes:
             if isinstance(response := await infer(request[2:], timeout), Failure):
                 return response
-            return _replies(*_grpc_outputs(response), int.from_bytes(request[:2]))
+            return _replies(_grpc_response(response), int.from_bytes(request[:2]))
 
         async def over_http(request: bytes, timeout: float) -> Outcomes:
             text, raw = byte_tensors.unpack(memoryview(request)[2:], 2) or (b"", b"")
             response = await post(text + raw, timeout, {OIP_HEADER_LENGTH: str(len(text))})
             if isinstance(response, Failure):
                 return response
-            return _replies(*_http_outputs(*response), int.from_bytes(request[:2]))
+            return _replies(_http_response(*response), int.from_bytes(request[:2]))
 
         if self.over_http:
-            async with http_path(
-                self.route, f"{_model_path(self.model, self.version)}/infer"
-            ) as post:
+            path = f"{_model_path(self.model, self.version)}/infer"
+            async with http_path(self.route, path) as post:
                 yield over_http
         else:
             async with grpc_method(self.route, f"/{OIP_SERVICE_NAME}/ModelInfer") as infer:
@@ -140,39 +151,50 @@ async def _http_inputs(
         return Failure("UNIMPLEMENTED", "It sent no model metadata.")
 
 
-def _grpc_outputs(response: bytes) -> tuple[_Outputs, str]:
-    """With the head, which only convserve names."""
-    message, outputs = pb.InferResponse.FromString(response), _Outputs()
+def _grpc_response(response: bytes) -> _Response:
+    message = pb.InferResponse.FromString(response)
+    outputs = _Outputs()
     for number, tensor in enumerate(message.outputs):
-        if code := _ARRAY_CODES.get(tensor.datatype):
+        if not (code := _ARRAY_CODES.get(tensor.datatype)):
+            continue
+        values: Sequence[Any]
+        if message.raw_output_contents:
+            values = array(code, message.raw_output_contents[number])
+        else:
             typed = tensor.contents
-            outputs.append(
-                (tensor.datatype, array(code, message.raw_output_contents[number]))
-                if message.raw_output_contents
-                else (
-                    tensor.datatype,
-                    typed.fp32_contents or typed.int_contents or typed.int64_contents,
-                )
-            )
-    return outputs, message.parameters["head"].string_param
+            values = typed.fp32_contents or typed.int_contents or typed.int64_contents
+        outputs.append((tensor.datatype, values))
+    parameters = message.parameters
+    return _Response(outputs, parameters["head"].string_param, parameters["draft"].string_param)
 
 
-def _http_outputs(text: bytes, binary: bytes) -> tuple[_Outputs, str]:
-    response, outputs = json.loads(text), _Outputs()
+def _http_response(text: bytes, binary: bytes) -> _Response:
+    response = json.loads(text)
+    outputs = _Outputs()
     for tensor in response["outputs"]:
         size = (tensor.get("parameters") or {}).get("binary_data_size", 0)
         raw, binary = binary[:size], binary[size:]
         if code := _ARRAY_CODES.get(tensor["datatype"]):
             outputs.append((tensor["datatype"], array(code, raw) if size else tensor["data"]))
-    return outputs, (response.get("parameters") or {}).get("head", "")
+    parameters = response.get("parameters") or {}
+    return _Response(outputs, parameters.get("head", ""), parameters.get("draft", ""))
 
 
-def _replies(outputs: _Outputs, head: str, images: int) -> Outcomes:
-    """An integer output is taken for ranked classes, and a float one for scores."""
+def _replies(response: _Response, images: int) -> Outcomes:
+    if not (replies := _answers(response.outputs, response.head, images)):
+        return Failure("UNKNOWN", "The response has no FP32, INT32 or INT64 output.")
+    if not response.draft:
+        return replies
+    pairs = zip(replies, response.draft.split(","), strict=True)
+    return [reply._replace(draft=flag == "true") for reply, flag in pairs]
+
+
+def _answers(outputs: _Outputs, head: str, images: int) -> list[Reply]:
+    """Reads an integer output as ranked classes, and a float output as scores."""
     classes = next((values for kind, values in outputs if kind != "FP32"), ())
     scores = next((values for kind, values in outputs if kind == "FP32"), ())
     if not (width := len(classes or scores) // images):
-        return Failure("UNKNOWN", "The response has no FP32, INT32 or INT64 output.")
+        return []
     rows = [slice(start, start + width) for start in range(0, width * images, width)]
     if head == "sigmoid":
         return [with_tags(Reply(0), [*enumerate(scores[row])]) for row in rows]
@@ -184,9 +206,11 @@ def _replies(outputs: _Outputs, head: str, images: int) -> Outcomes:
 
 
 def _from_scores(scores: list[float]) -> Reply:
-    """Probabilities or logits."""
+    """The scores may be probabilities or logits."""
     best = heapq.nlargest(_RANKED, scores)
-    classes = [scores.index(score) for score in best]
+    classes = [scores.index(best[0])]
+    for previous, score in pairwise(best):  # int8 networks often give two classes the same score.
+        classes.append(scores.index(score, classes[-1] + 1 if score == previous else 0))
     if min(scores) < 0 or best[0] > 1:
         best = [math.exp(score - best[0]) for score in best]
     return reply_of(classes, best)

@@ -9,7 +9,7 @@ from convserve.bench.report import PERCENTILES, Report
 
 @dataclass(frozen=True)
 class ClosedLoop:
-    """This many callers, each sending its next call as soon as its last is answered."""
+    """A fixed number of callers. Each sends its next call as soon as it gets an answer."""
 
     concurrency: int
 
@@ -23,7 +23,7 @@ class ClosedLoop:
 
 @dataclass(frozen=True)
 class OpenLoop:
-    """This many calls a second, on a schedule that does not wait for the server."""
+    """A fixed number of calls per second, on a schedule that does not wait for the server."""
 
     rate: float
     arrivals: Literal["poisson", "constant"] = "poisson"
@@ -41,7 +41,7 @@ Load = ClosedLoop | OpenLoop
 
 @dataclass(frozen=True, kw_only=True)
 class Thresholds:
-    """An image whose answer changes, and a run with no answers, fail whatever is set here."""
+    """Whatever the thresholds, a run fails if it gets no answers or an image's answer changes."""
 
     max_latency_ms: Mapping[str, float] = field(default_factory=dict)  # Such as {"p99": 100}.
     min_images_per_s: float = 0
@@ -50,24 +50,29 @@ class Thresholds:
 
     def __post_init__(self) -> None:
         for name in self.max_latency_ms.keys() - PERCENTILES.keys():
-            raise ValueError(f"{name!r} is not one of {', '.join(PERCENTILES)}.")
+            raise ValueError(f"The percentile {name!r} is not one of {', '.join(PERCENTILES)}.")
 
     def failures(self, report: Report) -> list[str]:
         if not report.images:
             return ["No image was answered."]
         found = [
-            f"The {name} latency is {report.latency_ms[name]:g} ms, over {limit:g} ms."
+            f"The {name} latency is {report.latency_ms[name]:g} ms, over the limit of {limit:g} ms."
             for name, limit in self.max_latency_ms.items()
             if not report.latency_ms[name] <= limit
         ]
         if report.images_per_s < self.min_images_per_s:
-            found.append(f"{report.images_per_s:g} images/s is under {self.min_images_per_s:g}.")
+            found.append(
+                f"The throughput of {report.images_per_s:g} images/s is under "
+                f"{self.min_images_per_s:g}."
+            )
         if (share := report.errors / (report.images + report.errors)) > self.max_error_share:
-            found.append(f"{share:.2%} of images failed, over {self.max_error_share:.2%}.")
+            found.append(
+                f"{share:.2%} of images failed, over the limit of {self.max_error_share:.2%}."
+            )
         if self.min_top1 is not None and report.top1 is None:
             found.append("Top-1 can't be checked: the images have no labels that fit the model.")
         elif self.min_top1 is not None and report.top1_images < report.labelled_images:
-            found.append("Top-1 can't be checked on part of the images. Leave `judge_all` on.")
+            found.append("Top-1 can't be checked: not every image was sent. Pass judge_all=True.")
         elif self.min_top1 and report.top1 is not None and report.top1 < self.min_top1:
             found.append(f"Top-1 is {report.top1:.2%}, under {self.min_top1:.2%}.")
         if report.changed_answers:

@@ -7,7 +7,7 @@ PERCENTILES = {"p50": 50, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "p99.9": 9
 
 @dataclass(frozen=True)
 class Interval:
-    """A slice of a run. Answers count when they arrive, and latency when the call was due."""
+    """A slice of a run. An answer is counted when it arrives, and its latency when it was due."""
 
     start_s: float
     images_per_s: float
@@ -25,13 +25,14 @@ class Report:
     concurrency: int | None
     rate: float | None
     images_per_call: int
-    served: list[str]  # What the replies say ran, such as "resnet50 v1, int8 on cpu".
+    served: list[str]  # The models that answered, such as "resnet50 v1, int8 on cpu".
     duration_s: float
     interrupted: bool
 
     images_per_s: float  # Answers that arrived within the duration.
     images: int  # Answers to calls that were due within it, however late they came.
-    latency_ms: dict[str, float]  # By PERCENTILES' names. Empty if nothing was answered.
+    draft_images: int  # How many of those came from a draft network.
+    latency_ms: dict[str, float]  # Keyed as PERCENTILES is. Empty if nothing was answered.
     errors: int
     errors_by_status: dict[str, int]
     error_examples: dict[str, str]

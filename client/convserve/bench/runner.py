@@ -1,4 +1,4 @@
-"""Running a test: the reference answers, the tester's processes, sweeps and the rate search."""
+"""Runs a load test: the reference answers, the tester's processes, sweeps and the rate search."""
 
 import asyncio
 import contextlib
@@ -12,20 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from convserve._transport import wire
 from convserve._transport.route import DEFAULT_TARGET, Route, Tls
 from convserve.arguments import DEFAULT_TIMEOUT
 from convserve.bench.endpoint import Endpoint, Failure, Reply
 from convserve.bench.generator import Share, generate
-from convserve.bench.judging import Judge
+from convserve.bench.judging import AccuracyCheck
 from convserve.bench.native import GrpcEndpoint, HttpEndpoint
 from convserve.bench.oip import OipEndpoint
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop, Thresholds
 from convserve.bench.report import Report
 from convserve.bench.search import next_rate
-from convserve.bench.summary import Setting, summarise
+from convserve.bench.summary import Setting, summarize
 from convserve.bench.tally import Tally
 from convserve.bench.workload import built_in_images, load_samples
 from convserve.errors import ConvserveError
@@ -35,9 +35,9 @@ Protocol = Literal["grpc", "http", "oip-grpc", "oip-http"]
 T = TypeVar("T")
 
 _REFERENCE_SECONDS = 1
-_MAX_REQUEST_BYTES = 512 * 2**20  # Of all together. A tensor is many times its file's size.
-_HOPELESS = ("NOT_FOUND", "UNAUTHENTICATED", "UNAVAILABLE", "UNIMPLEMENTED")
-_PROBE = ClosedLoop(32)  # Gives the rate search somewhere to start.
+_MAX_REQUEST_BYTES = 512 * 2**20  # In total. A tensor is many times larger than its file.
+_FATAL_STATUSES = ("NOT_FOUND", "UNAUTHENTICATED", "UNAVAILABLE", "UNIMPLEMENTED")
+_PROBE = ClosedLoop(32)  # Measures the capacity, from which the rate search starts.
 
 
 class Status(NamedTuple):
@@ -48,11 +48,13 @@ class Status(NamedTuple):
 
 
 class Bench:
-    """Tests one model on one server. With more than one process, guard your script's main code
-    with `if __name__ == "__main__"`, as for any use of multiprocessing.
+    """Runs load tests against one model.
 
-    With `judge_all`, every labelled image is sent once before any load, for top-1. Without it,
-    top-1 is of the images that a run happens to reach.
+    With more than one process, guard your script's main code with `if __name__ == "__main__"`, as
+    for any use of multiprocessing.
+
+    With `judge_all`, every labeled image is classified once before the load starts, so top-1
+    accuracy covers all of them. Without it, top-1 covers only the images that a run sends.
     """
 
     def __init__(
@@ -74,49 +76,31 @@ class Bench:
         processes: int = 1,
         on_status: Callable[[Status], None] = lambda status: None,
     ) -> None:
-        if not (
-            duration > 0 and timeout > 0 and warmup >= 0 and min(processes, images_per_call) > 0
-        ):
+        if not all(value > 0 for value in (duration, timeout, processes, images_per_call)):
             raise ValueError("The duration, timeout, processes and images per call must be over 0.")
+        if not warmup >= 0:
+            raise ValueError("The warm-up must be 0 seconds or more.")
+        self._images_per_call = images_per_call
+        self._processes = processes
+        self._duration = duration
+        self._warmup = warmup
+        self._timeout = timeout
+        self._on_status = on_status
         self._target = str(target)
         self._protocol = protocol if isinstance(target, str) else type(target).__name__
-        self._endpoint: Endpoint
-        if not isinstance(target, str):
-            self._endpoint = target
-        elif protocol == "grpc":
+        if isinstance(target, str):
             route = Route(target, tls, api_key)
-            endpoint = GrpcEndpoint(route, model, version, images_per_call > 1, pixels)
-            self._endpoint = _wait_for(endpoint.with_head(timeout))
-        elif not model or pixels:
-            raise ValueError(f"The protocol {protocol} needs a model's name, and takes no pixels.")
-        elif protocol == "http":
-            plain = HttpEndpoint(Route(target, tls, api_key), model, version)
-            self._endpoint = _wait_for(plain.with_head(timeout))
-        else:
-            route, over_http = Route(target, tls, api_key), protocol == "oip-http"
-            pinned = str(version or "")
-            self._endpoint = _wait_for(
-                OipEndpoint.discover(route, model, pinned, over_http, timeout)
-            )
+            target = _wait_for(self._open_endpoint(route, protocol, model, version, pixels))
+        self._endpoint = target
+
         image_set = read_image_set(Path(images)) if images else built_in_images()
         self._samples = load_samples(image_set, pixels)
-        self._images_per_call, self._processes = images_per_call, processes
-        self._duration, self._warmup, self._timeout = duration, warmup, timeout
-        self._on_status = on_status
-
-        self._calls: list[tuple[list[int], bytes]] = []
-        count, size = len(self._samples), 0
-        for first in range(0, count, images_per_call):
-            group = [(first + n) % count for n in range(images_per_call)]
-            request = self._endpoint.encode([self._samples[n].data for n in group])
-            self._calls.append((group, request))
-            if (size := size + len(request)) > _MAX_REQUEST_BYTES:
-                break
+        self._calls = self._encode_calls()
         self._reference = _wait_for(self._reference_answers())
         tagging = any(reply.tags is not None for reply in self._reference.values())
-        self._judge = _wait_for(Judge.of(image_set, self._endpoint, tagging, timeout))
+        self._accuracy = _wait_for(AccuracyCheck.of(image_set, self._endpoint, tagging, timeout))
         if judge_all:
-            _wait_for(self._judge.ask_about_all(self._endpoint, pixels, timeout))
+            _wait_for(self._accuracy.classify_all(self._endpoint, pixels, timeout))
 
     def run(self, load: Load) -> Report:
         """Ctrl-C ends it early, with `interrupted` set in the report."""
@@ -124,7 +108,8 @@ class Bench:
         started = datetime.now(UTC).isoformat(timespec="seconds")
         with self._generators(load) as pipes:
             origin = time.monotonic() + self._warmup
-            seconds, finished = self._duration, dict[Connection, Tally]()
+            seconds = self._duration
+            finished: dict[Connection, Tally] = {}
             for pipe in pipes:
                 pipe.send(origin)
             try:
@@ -137,8 +122,8 @@ class Bench:
                 self._follow(pipes, finished, load, origin)
         tally.merge(finished.values())
         setting = Setting(started, self._target, self._protocol)
-        return summarise(
-            tally, load, self._samples, self._judge, self._images_per_call, seconds, setting
+        return summarize(
+            tally, load, self._samples, self._accuracy, self._images_per_call, seconds, setting
         )
 
     def sweep(self, loads: Iterable[Load]) -> Iterator[Report]:
@@ -153,13 +138,52 @@ class Bench:
     ) -> Iterator[Report]:
         """Yields the runs of a search for the highest rate that meets `target`."""
         yield (report := self.run(_PROBE))
-        capacity, trials = report.images_per_s / self._images_per_call, dict[float, bool]()
+        capacity = report.images_per_s / self._images_per_call
+        trials: dict[float, bool] = {}
         while not report.interrupted and (rate := next_rate(capacity, trials)):
             yield (report := self.run(OpenLoop(rate, arrivals)))
             trials[rate] = not target.failures(report)
 
+    async def _open_endpoint(
+        self,
+        route: Route,
+        protocol: Protocol,
+        model: str | None,
+        version: int | None,
+        pixels: int | None,
+    ) -> Endpoint:
+        if protocol not in (known := get_args(Protocol)):
+            raise ValueError(f"The protocol must be one of {', '.join(known)}, not {protocol!r}.")
+        if protocol == "grpc":
+            endpoint = GrpcEndpoint(route, model, version, self._images_per_call > 1, pixels)
+            return await endpoint.with_head(self._timeout)
+        if not model:
+            raise ValueError(f"The protocol {protocol} needs a model's name. Add --model.")
+        if pixels:
+            raise ValueError(f"--pixels works only with the protocol grpc, not {protocol}.")
+        if protocol == "http":
+            return await HttpEndpoint(route, model, version).with_head(self._timeout)
+        over_http = protocol == "oip-http"
+        return await OipEndpoint.discover(
+            route, model, str(version or ""), over_http, self._timeout
+        )
+
+    def _encode_calls(self) -> list[tuple[list[int], bytes]]:
+        """Encodes the requests in advance, so that encoding is not part of what is measured."""
+        calls = []
+        count = len(self._samples)
+        size = 0
+        for first in range(0, count, self._images_per_call):
+            group = [(first + n) % count for n in range(self._images_per_call)]
+            request = self._endpoint.encode([self._samples[n].data for n in group])
+            calls.append((group, request))
+            size += len(request)
+            if size > _MAX_REQUEST_BYTES:
+                break
+        return calls
+
     async def _reference_answers(self) -> dict[int, Reply]:
-        """Answers with no load on the server, for as many images as a moment allows."""
+        """Collects answers from the idle server, for as many images as the time allows."""
         answers: dict[int, Reply] = {}
         deadline = time.monotonic() + _REFERENCE_SECONDS
         async with self._endpoint.connect() as send:
@@ -168,7 +192,7 @@ class Bench:
                 if not isinstance(outcomes, Failure):
                     pairs = zip(group, outcomes, strict=True)
                     answers |= {n: reply for n, reply in pairs if isinstance(reply, Reply)}
-                elif outcomes.status in _HOPELESS:
+                elif outcomes.status in _FATAL_STATUSES:
                     raise wire.status_error(self._target, *outcomes)
                 if time.monotonic() > deadline:
                     break
@@ -176,10 +200,10 @@ class Bench:
 
     @contextlib.contextmanager
     def _generators(self, load: Load) -> Iterator[list[Connection]]:
-        """Yields a pipe to each, once all are connected."""
-        shares = min(
-            self._processes, load.concurrency if isinstance(load, ClosedLoop) else self._processes
-        )
+        """Starts the load generators, and yields a pipe to each once all are connected."""
+        shares = self._processes
+        if isinstance(load, ClosedLoop):
+            shares = min(shares, load.concurrency)
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
         with contextlib.ExitStack() as stack:
             pipes = []
@@ -231,7 +255,7 @@ class Bench:
 
 
 def _wait_for(work: Coroutine[Any, Any, T]) -> T:
-    """In a thread, as the caller's own may be running a loop. Ctrl-C cancels the work."""
+    """Runs the work in a new thread, as the caller's may have a loop running. Ctrl-C cancels it."""
     with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
         task = loop.create_task(work)
         try:

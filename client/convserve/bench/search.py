@@ -6,12 +6,12 @@ from convserve.bench.plan import Thresholds
 from convserve.bench.report import Report
 
 _PRECISION = 1.05
-_LOWEST_SHARE = 1 / 40  # Of the capacity. A target that fails there is out of reach.
+_LOWEST_SHARE = 1 / 40  # The search gives up at this share of the capacity.
 _MAX_TRIALS = 12
 
 
 def next_rate(capacity: float, trials: Mapping[float, bool]) -> float | None:
-    """Takes whether each rate so far passed. Gives None when the search is over."""
+    """`trials` says whether each rate so far passed. Returns None when the search is over."""
     passed = max((rate for rate, ok in trials.items() if ok), default=None)
     failed = min((rate for rate, ok in trials.items() if not ok), default=None)
     if passed and failed:
@@ -26,6 +26,6 @@ def next_rate(capacity: float, trials: Mapping[float, bool]) -> float | None:
 
 
 def highest_passing(reports: Iterable[Report], target: Thresholds) -> Report | None:
-    """A search's result: the complete open-loop run with the highest rate that met the target."""
+    """Returns the finished open-loop run with the highest rate that met the target."""
     passing = (r for r in reports if r.rate and not r.interrupted and not target.failures(r))
     return max(passing, key=lambda report: report.rate or 0, default=None)

@@ -1,10 +1,10 @@
-"""From a run's tally to its report."""
+"""Turns a run's tally into its report."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from convserve.bench.judging import Judge
+from convserve.bench.judging import AccuracyCheck
 from convserve.bench.plan import ClosedLoop, Load, OpenLoop
 from convserve.bench.report import PERCENTILES, Interval, Report
 from convserve.bench.tally import Slice, Tally
@@ -20,17 +20,19 @@ class Setting(NamedTuple):
     protocol: str
 
 
-def summarise(
+def summarize(
     tally: Tally,
     load: Load,
     samples: Sequence[Sample],
-    judge: Judge,
+    accuracy: AccuracyCheck,
     images_per_call: int,
     seconds: float,
     setting: Setting,
 ) -> Report:
-    """`seconds` is how long was measured, which is short of the duration after Ctrl-C."""
-    marks = judge.marks({samples[n].path: reply.answer for n, reply in tally.answers.items()})
+    """`seconds` is the measured time. After Ctrl-C, it is less than the planned duration."""
+    correct = accuracy.correct(
+        {samples[n].path: reply.answer for n, reply in tally.answers.items()}
+    )
     arrived = sum(part.answers for part in tally.slices.values())
     return Report(
         **setting._asdict(),
@@ -43,6 +45,7 @@ def summarise(
         interrupted=seconds < tally.duration,
         images_per_s=round(arrived / seconds, 2) if seconds else 0,
         images=tally.images,
+        draft_images=tally.draft_images,
         latency_ms={
             name: tally.latency.percentile_ms(percent)
             for name, percent in PERCENTILES.items()
@@ -51,15 +54,15 @@ def summarise(
         errors=tally.errors.total(),
         errors_by_status=dict(tally.errors),
         error_examples=tally.examples,
-        top1=sum(marks) / len(marks) if marks else None,
-        top1_images=len(marks),
-        labelled_images=len(judge.truth),
+        top1=sum(correct) / len(correct) if correct else None,
+        top1_images=len(correct),
+        labelled_images=len(accuracy.truth),
         distinct_images=len(tally.answers),
         changed_answers=sorted(samples[number].name for number in tally.changed),
         stages_ms=_stages(tally),
         batch_sizes=dict(sorted(tally.batch_sizes.items())),
         tester_cores=round(sum(tally.cores_used), 2),
-        warnings=[*judge.warnings, *_warnings(tally)],
+        warnings=[*accuracy.warnings, *_warnings(tally)],
         timeline=list(_timeline(tally, seconds)),
     )
 
@@ -93,17 +96,23 @@ def _timeline(tally: Tally, seconds: float) -> Iterator[Interval]:
 
 
 def _warnings(tally: Tally) -> Iterator[str]:
-    cure = "Use more --processes, or another machine."
+    remedy = "Use more --processes, or run it on another machine."
     if unsent := tally.errors["NOT_SENT"]:
-        yield f"The tester was the limit: {unsent:,} images were never sent. {cure}"
+        yield f"The tester was the bottleneck: {unsent:,} images were never sent. {remedy}"
     elif (busiest := max(tally.cores_used, default=0)) > _BUSY_CORES:
-        yield f"The tester may be the limit: a process of it used {busiest:.0%} of a core. {cure}"
+        yield (
+            f"The tester may be the bottleneck: one of its processes used {busiest:.0%} of a "
+            f"core. {remedy}"
+        )
     late = tally.lateness.percentile_ms(99)
     if late > max(2, 0.2 * tally.latency.percentile_ms(99)):
-        yield f"The tester sent late, by {late:.1f} ms at p99, which counts as latency. {cure}"
+        yield f"The tester sent calls {late:.1f} ms late at p99, which counts as latency. {remedy}"
     if 0 < len(tally.latency) < _CALLS_FOR_P99:
-        yield f"{len(tally.latency)} calls are too few for a p99. Use a longer --duration."
+        yield f"{len(tally.latency)} calls are too few for a reliable p99. Use a longer --duration."
     for status, count in tally.warmup_errors.items():
-        yield f"{count} images failed with {status} in the warm-up, which is not counted."
+        yield f"{count} images failed with {status} during the warm-up. They are not counted."
     if waits := tally.abandoned_waits:
-        yield f"{len(waits)} calls are left out as unanswered, the oldest after {max(waits):.2f} s."
+        yield (
+            f"{len(waits)} calls were still unanswered when the run stopped, and are not counted. "
+            f"The oldest had waited {max(waits):.2f} s."
+        )

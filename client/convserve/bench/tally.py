@@ -1,4 +1,4 @@
-"""Counting what happens in a run, in memory that does not grow with its length."""
+"""Counts what happens in a run. Its memory use does not grow with the run's length."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ _SHORTEST_INTERVAL = 0.25
 
 
 class Durations:
-    """Counts of microseconds, rounded up to four digits, which bounds how many there can be."""
+    """A histogram of microseconds. Rounding up to four significant digits bounds its size."""
 
     def __init__(self) -> None:
         self._counts = Counter[int]()
@@ -31,7 +31,7 @@ class Durations:
         self._counts += other._counts
 
     def percentile_ms(self, percent: float) -> float:
-        """The nearest rank. It is 0 if there are none."""
+        """Uses the nearest-rank method. Returns 0 if the histogram is empty."""
         left = len(self) * Fraction(str(percent)) / 100
         for micros, count in sorted(self._counts.items()):
             if (left := left - count) <= 0:
@@ -50,24 +50,25 @@ class Slice:
 
 @dataclass
 class Tally:
-    """Times are seconds from the end of the warm-up, so the warm-up's are negative."""
+    """Times are seconds from the end of the warm-up, so they are negative during it."""
 
     duration: float
     latency: Durations = field(default_factory=Durations)
-    lateness: Durations = field(default_factory=Durations)  # From when a call was due to its send.
+    lateness: Durations = field(default_factory=Durations)  # How late each call was sent.
     images: int = 0
+    draft_images: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     warmup_errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
-    answers: dict[int, Reply] = field(default_factory=dict)  # Each sample's first.
+    answers: dict[int, Reply] = field(default_factory=dict)  # The first reply for each sample.
     changed: set[int] = field(default_factory=set)
     served: set[tuple[str, int, str, str]] = field(default_factory=set)
     batch_sizes: Counter[int] = field(default_factory=Counter)
     # Sums over the answers: latency, lateness, queue, decode, inference.
     total_ms: list[float] = field(default_factory=lambda: [0.0] * 5)
     slices: defaultdict[int, Slice] = field(default_factory=lambda: defaultdict(Slice))
-    cores_used: list[float] = field(default_factory=list)  # By each process.
-    abandoned_waits: list[float] = field(default_factory=list)  # Of calls that were cut short.
+    cores_used: list[float] = field(default_factory=list)  # One value for each process.
+    abandoned_waits: list[float] = field(default_factory=list)  # How long canceled calls waited.
 
     @property
     def interval(self) -> float:
@@ -85,7 +86,7 @@ class Tally:
         each = [outcomes] * len(samples) if isinstance(outcomes, Failure) else outcomes
         for sample, outcome in zip(samples, each, strict=True):
             if isinstance(outcome, Reply):
-                self.note_answer(sample, outcome)
+                self._note_answer(sample, outcome)
                 replies.append(outcome)
             else:
                 (self.errors if due >= 0 else self.warmup_errors)[outcome.status] += 1
@@ -98,8 +99,8 @@ class Tally:
         part = self.slices[int(due / self.interval)]
         part.errors += len(samples) - len(replies)
         self.lateness.add(sent - due)
-        # Leaving out a call that timed out would hide a stall. Counting a quick refusal would
-        # flatter the server.
+        # Leaving out a call that timed out would hide a stall. Counting a quick refusal would make
+        # the server look faster than it is.
         if replies or (isinstance(outcomes, Failure) and outcomes.status == "DEADLINE_EXCEEDED"):
             self.latency.add(done - due)
             part.timed_calls += 1
@@ -108,13 +109,14 @@ class Tally:
         if replies:
             self._note_stages(replies, (done - due) * 1e3, (sent - due) * 1e3)
 
-    def note_answer(self, sample: int, reply: Reply) -> None:
+    def _note_answer(self, sample: int, reply: Reply) -> None:
         if reply.differs_from(self.answers.setdefault(sample, reply)):
             self.changed.add(sample)
 
     def _note_stages(self, replies: list[Reply], latency_ms: float, lateness_ms: float) -> None:
         self.images += len(replies)
         for reply in replies:
+            self.draft_images += reply.draft
             if reply.served:
                 self.served.add(reply.served)
                 self.batch_sizes[reply.batch_size] += 1
@@ -128,11 +130,12 @@ class Tally:
             self.latency.update(other.latency)
             self.lateness.update(other.lateness)
             self.images += other.images
+            self.draft_images += other.draft_images
             self.errors += other.errors
             self.warmup_errors += other.warmup_errors
             self.examples |= other.examples
             for sample, reply in other.answers.items():
-                self.note_answer(sample, reply)
+                self._note_answer(sample, reply)
             self.changed |= other.changed
             self.served |= other.served
             self.batch_sizes += other.batch_sizes

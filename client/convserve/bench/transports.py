@@ -1,4 +1,4 @@
-"""Calls over gRPC and HTTP, to a route's addresses in turn. None is retried: it would be hidden."""
+"""gRPC and HTTP calls to a route's addresses in turn, without retries, which would hide errors."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _HTTP_STATUSES = {
 }
 
 GrpcCall = Callable[[bytes, float], Awaitable[bytes | Failure]]
-# Takes a body (None for a GET), a timeout and headers. Gives the reply's JSON, and what follows it.
+# Takes a body (None for a GET), a timeout and headers. Returns the JSON, and any bytes after it.
 HttpCall = Callable[
     [bytes | None, float, Mapping[str, str]], Awaitable[tuple[bytes, bytes] | Failure]
 ]
@@ -71,7 +71,7 @@ async def http_path(route: Route, path: str) -> AsyncIterator[HttpCall]:
             ):
                 reply = await response.read()
         except TimeoutError:
-            return Failure("DEADLINE_EXCEEDED", "No answer came within the timeout.")
+            return Failure("DEADLINE_EXCEEDED", "The server did not answer in time.")
         except aiohttp.ClientError as error:
             return Failure("UNAVAILABLE", f"{error}. Is that the server's HTTP port?")
         if response.status != 200:

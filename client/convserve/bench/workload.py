@@ -32,8 +32,10 @@ def built_in_images() -> ImageSet:
 
 
 def load_samples(images: ImageSet, pixels: int | None = None) -> list[Sample]:
-    """In a seeded random order, so that a short run, or part of a large folder, is a fair mix."""
-    paths, samples, size = images.paths.copy(), [], 0
+    """Shuffles with a fixed seed, so that a short run, or part of a large folder, is a fair mix."""
+    paths = images.paths.copy()
+    samples = []
+    size = 0
     random.Random(0).shuffle(paths)
     for path in paths[:_MAX_IMAGES]:
         samples.append(Sample(path, prepared(path, pixels)))
@@ -44,19 +46,19 @@ def load_samples(images: ImageSet, pixels: int | None = None) -> list[Sample]:
 
 def prepared(path: Path, pixels: int | None) -> bytes:
     data = read_file(path)
-    return _fitted(data, pixels, pixels).tobytes() if pixels else data
+    return _fitted(data, str(path), pixels, pixels).tobytes() if pixels else data
 
 
 def imagenet_tensor(data: bytes, height: int, width: int) -> bytes:
-    """FP32 planes, by ImageNet's usual recipe: the centre 87.5%, normalised."""
-    bands = _fitted(data, width, height, bleed=0.0625).split()
+    """Returns FP32 planes with ImageNet's preprocessing: an 87.5% center crop, normalized."""
+    bands = _fitted(data, "one of the images", width, height, bleed=0.0625).split()
     return b"".join(
         band.convert("F").point(lambda v, m=mean, s=std: (v / 255 - m) / s).tobytes()
         for band, mean, std in zip(bands, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
     )
 
 
-def _fitted(data: bytes, width: int, height: int, bleed: float = 0) -> "Image.Image":
+def _fitted(data: bytes, name: str, width: int, height: int, bleed: float = 0) -> "Image.Image":
     try:
         from PIL import Image, ImageOps
     except ImportError:
@@ -64,5 +66,7 @@ def _fitted(data: bytes, width: int, height: int, bleed: float = 0) -> "Image.Im
     try:
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
     except OSError as error:
-        raise InvalidImageError(f"Pillow can't read one of the images ({error}).") from error
+        raise InvalidImageError(
+            f"Pillow can't decode {name}. Remove or replace the file."
+        ) from error
     return ImageOps.fit(upright, (width, height), bleed=bleed)

@@ -1,4 +1,4 @@
-"""The `convserve` command. Each subcommand imports what is heavy only when it runs."""
+"""The `convserve` command. Each subcommand imports its heavy dependencies only when it runs."""
 
 import errno
 import io
@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from convserve.cli import signals
 from convserve.cli.bench import bench
 from convserve.cli.classify import classify
 from convserve.cli.evaluate import evaluate
@@ -14,7 +15,6 @@ from convserve.cli.export import export
 from convserve.cli.inspect import inspect
 from convserve.cli.promote import promote
 from convserve.cli.serve import serve
-from convserve.cli.signals import Interrupted, interrupt_on_signals
 from convserve.cli.terminal import printable
 from convserve.cli.train import train
 from convserve.errors import ConvserveError
@@ -25,15 +25,15 @@ from convserve_server.errors import ServeError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        """Shows what a user can mend as one message. Only a bug gets a traceback."""
+        """Shows errors that the user can fix as one message. Only bugs get a traceback."""
         try:
             return super().invoke(ctx)
-        except Interrupted as interrupt:
-            sys.exit(interrupt.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(signals.exit_code())
         except (ConvserveError, CredentialsError, DatasetError, ModelError, ServeError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
-            if error.errno == errno.EPIPE:  # As with `| head`; click ends quietly.
+            if error.errno == errno.EPIPE:  # As with `| head`. click then exits quietly.
                 raise
             raise click.ClickException(printable(str(error))) from error
 
@@ -45,7 +45,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="convserve")
 def main() -> None:
-    """Export CNN image classifiers from PyTorch, and run, judge or serve them."""
-    interrupt_on_signals()
+    """Export CNN image classifiers from PyTorch, and run, evaluate or serve them."""
+    signals.interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

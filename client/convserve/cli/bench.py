@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from convserve.arguments import DEFAULT_TIMEOUT
+from convserve.cli import signals
 from convserve.cli.connection import CONNECTION_NAMES, add_connection_options, connection_from
 from convserve.cli.options import SECONDS, OutputFile, model_option, version_option
 from convserve.cli.terminal import printable
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from convserve.bench import Load, Report
 
 _DEFAULT_CONCURRENCY = 8
-_INTERRUPTED = 130
 
 
 def _sweep_of(each: click.IntRange | click.FloatRange) -> Callable[..., list[Any]]:
@@ -41,7 +41,9 @@ def _latency_limits(
         try:
             limits[name.strip()] = float(limit.strip().removesuffix("ms"))
         except ValueError:
-            raise click.BadParameter(f"Write it like p99=100, in ms, not {value!r}.") from None
+            raise click.BadParameter(
+                f"Write it like p99=100, with the limit in milliseconds, not {value!r}."
+            ) from None
     return limits
 
 
@@ -52,7 +54,8 @@ def _latency_limits(
     type=click.Choice(["grpc", "http", "oip-grpc", "oip-http"]),
     default="grpc",
     help="How to call the server. oip is the Open Inference Protocol, which Triton and KServe "
-    "speak too.",
+    "also support. All but grpc need --model. For http and oip-http, give the server's HTTP port "
+    "in --target.",
 )
 @model_option
 @version_option
@@ -60,8 +63,8 @@ def _latency_limits(
     "--images",
     type=click.Path(exists=True, path_type=Path),
     metavar="DIR",
-    help="The images to send, in place of one built-in photo. If they are labelled, top-1 "
-    "accuracy is reported.",
+    help="A folder of images to send instead of the one built-in photo. If they are labeled, the "
+    "report includes top-1 accuracy.",
 )
 @click.option(
     "--concurrency",
@@ -74,35 +77,37 @@ def _latency_limits(
     "--rate",
     callback=_sweep_of(click.FloatRange(0, 1e6, min_open=True)),
     metavar="PER_S[,...]",
-    help="Send this many calls a second, whether or not they are answered. A list gives one "
+    help="Send this many calls per second, whether or not they are answered. A list gives one "
     "run for each rate.",
 )
-@click.option("--find-rate", is_flag=True, help="Search for the highest rate within --max-latency.")
+@click.option(
+    "--find-rate", is_flag=True, help="Search for the highest rate that stays within --max-latency."
+)
 @click.option(
     "--arrivals",
     type=click.Choice(["poisson", "constant"]),
     default="poisson",
-    help="Whether the calls of --rate arrive at random or evenly.",
+    help="With --rate or --find-rate, send the calls at random times (poisson) or evenly.",
 )
 @click.option(
     "--images-per-call",
     type=click.IntRange(1, MAX_IMAGES_PER_MESSAGE),
     metavar="N",
     default=1,
-    help="How many images each call holds.",
+    help="How many images to send in each call.",
 )
 @click.option(
     "--pixels",
     type=click.IntRange(1, 4096),
     metavar="SIDE",
-    help="Send each image as square raw pixels, which need no decoding.",
+    help="Send each image as SIDE x SIDE raw pixels, so that the server has nothing to decode.",
 )
 @click.option(
     "--duration",
     type=SECONDS,
     metavar="SECONDS",
     default=10.0,
-    help="How long each run is measured.",
+    help="How long to measure each run.",
 )
 @click.option(
     "--warmup",
@@ -123,7 +128,7 @@ def _latency_limits(
     type=click.IntRange(1, 256),
     metavar="N",
     default=1,
-    help="How many processes send calls. Raise it if the tester is the limit.",
+    help="How many processes send calls. Increase it if the tester is the bottleneck.",
 )
 @click.option(
     "--max-latency",
@@ -138,26 +143,27 @@ def _latency_limits(
     type=click.FloatRange(min=0),
     metavar="PER_S",
     default=0.0,
-    help="Fail below this many images a second.",
+    help="Fail if the throughput is below this many images per second.",
 )
 @click.option(
     "--max-errors",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
     default=0.0,
-    help="Fail if a larger share of images fails.",
+    help="Fail if more than this share of the images get an error, as in 0.01.",
 )
 @click.option(
     "--min-top1",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="Fail below this top-1 accuracy. Every image is then judged, before the load.",
+    help="Fail if the top-1 accuracy is below this share, as in 0.9. Every image is then "
+    "classified once before the load starts.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
 @click.option(
     "--html",
     type=OutputFile(),
-    help="Also write a self-contained report with charts.",
+    help="Also write the report, with charts, to this HTML file.",
 )
 def bench(
     concurrency: list[int],
@@ -172,10 +178,10 @@ def bench(
     html: Path | None,
     **settings: Any,
 ) -> None:
-    """Measure a server's throughput and latency, and check its answers under load.
+    """Measure a server's throughput and latency under load.
 
-    The exit code is 1 if a threshold is missed or an image's answer changes. Ctrl-C prints the
-    results so far.
+    It also checks that each image keeps getting the same answer. The exit code is 1 if an answer
+    changes or a threshold is missed. Ctrl-C prints the results so far.
     """
     from convserve.bench import (
         Bench,
@@ -191,7 +197,8 @@ def bench(
         raise click.UsageError("Give only one of --concurrency, --rate and --find-rate.")
     if find_rate and (not max_latency or min_throughput):
         raise click.UsageError(
-            "--find-rate needs --max-latency, as in p99=100, and takes no --min-throughput."
+            "--find-rate needs --max-latency, as in p99=100, and can't be combined with "
+            "--min-throughput."
         )
 
     connection = connection_from(**{name: settings.pop(name) for name in CONNECTION_NAMES})
@@ -221,12 +228,14 @@ def bench(
                 raise
             interrupted = True
 
-    # A search misses its target on purpose. A wrong answer on the way is a failure all the same.
-    judged = [report for report in reports if not find_rate or report.changed_answers]
-    failures = [f"At {r.load}: {failure}" for r in judged for failure in thresholds.failures(r)]
-    headline, findings = reports[-1], []
+    # Some runs of a search are meant to miss the target, but a changed answer is always a failure.
+    checked = [report for report in reports if not find_rate or report.changed_answers]
+    failures = [f"At {r.load}: {failure}" for r in checked for failure in thresholds.failures(r)]
+    headline = reports[-1]
+    findings = []
     if find_rate and (best := highest_passing(reports, thresholds)):
-        headline, findings = best, [f"The highest rate that met the target: {best.load}."]
+        headline = best
+        findings.append(f"The highest rate that met the target: {best.load}.")
     elif find_rate:
         failures.append(f"No rate met the target. {' '.join(thresholds.failures(headline))}")
 
@@ -239,4 +248,4 @@ def bench(
         click.echo(printable(line), err=as_json or line in failures)
     if html:
         html.write_text(html_report(reports, findings + failures), "utf-8", "backslashreplace")
-    sys.exit(_INTERRUPTED if interrupted else 1 if failures else 0)
+    sys.exit(signals.exit_code() if interrupted else 1 if failures else 0)

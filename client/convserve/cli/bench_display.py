@@ -13,7 +13,7 @@ from convserve.cli.terminal import printable
 
 @contextlib.contextmanager
 def status_line(duration: float) -> Iterator[Callable[[Status], None]]:
-    """Redrawn only when there is news, since drawing competes with the tester."""
+    """The line is redrawn only when the counts arrive, as drawing takes CPU from the tester."""
     console = Console(stderr=True)
     columns = "{task.description}", progress.BarColumn(20), "{task.fields[counts]}"
     with progress.Progress(
@@ -46,7 +46,7 @@ def print_table(reports: Sequence[Report], headline: Report) -> None:
     table = Table(first, *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for report in reports:
         table.add_row(*text.cells(report))
-    print(printable("; ".join(headline.served)))
+    print(printable(text.title(reports)))
     Console(width=120).print(table)
     print(f"At {headline.load}:")
     for line in text.details(headline):

@@ -1,40 +1,43 @@
-"""Ctrl-C and SIGTERM, which end a command in the same way."""
+"""Makes Ctrl-C and SIGTERM end a command in the same way, by raising KeyboardInterrupt."""
 
 import contextlib
 import signal
 from collections.abc import Iterator
 
-_holding, _held = False, 0
+_deferring = False
+_pending = False
+_last_signal: int = signal.SIGINT
 
 
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.exit_code = 128 + number
+def exit_code() -> int:
+    """The conventional exit code for the signal that interrupted the command."""
+    return 128 + _last_signal
 
 
 def interrupt_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As SIGINT is in a background job.
+        if signal.getsignal(number) is not signal.SIG_IGN:  # A background job ignores SIGINT.
             signal.signal(number, _interrupt)
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds a signal back until the block ends. A second one gets through, for a blocked write."""
-    global _holding, _held
-    _holding = True
+    """Defers a signal until the block ends. A second signal interrupts even a blocked write."""
+    global _deferring, _pending
+    _deferring = True
     try:
         yield
     finally:
-        _holding = False
-    if number := _held:
-        _held = 0
-        raise Interrupted(number)
+        _deferring = False
+    if _pending:
+        _pending = False
+        raise KeyboardInterrupt
 
 
 def _interrupt(number: int, frame: object) -> None:
-    global _held
-    if _held or not _holding:
-        _held = 0
-        raise Interrupted(number)
-    _held = number
+    global _last_signal, _pending
+    _last_signal = number
+    if _pending or not _deferring:
+        _pending = False
+        raise KeyboardInterrupt
+    _pending = True
