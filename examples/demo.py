@@ -1,4 +1,4 @@
-"""Starts a server, classifies a picture through it, and stops it: `make demo`."""
+"""Starts a server, classifies an image through it, and stops it: `make demo`."""
 
 import socket
 import subprocess
@@ -14,12 +14,12 @@ HERE = Path(__file__).parent
 
 
 def main() -> None:
-    model, picture, precision = "resnet50", HERE / "cat.png", "fast"
+    model, image, precision = "resnet50", HERE / "cat.png", "fast"
     try:
         fetch_published(zoo_model(model))
     except ModelError as error:
         print(f"{error}\nUsing LeNet-5 and a digit instead: its weights come with convserve.")
-        model, picture, precision = "lenet5", HERE / "seven.png", "fp32"
+        model, image, precision = "lenet5", HERE / "seven.png", "fp32"
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -30,12 +30,12 @@ def main() -> None:
     try:
         with Client(f"127.0.0.1:{port}") as client:
             wait_for(server, client)
-            result = client.classify(picture)
+            result = client.classify(image)
     finally:
         server.terminate()
         server.wait()
 
-    print(f"\n{picture.name}, by {result.model} ({result.precision} on {result.device}):")
+    print(f"\n{image.name}, classified by {result.model} ({result.precision} on {result.device}):")
     for prediction in result.predictions:
         print(f"  {prediction.probability:6.1%}  {prediction.label}")
 

@@ -1,4 +1,4 @@
-"""The wire protocol, and the facts about it that client and server must agree on."""
+"""The wire protocol, and the constants that the client and the server must agree on."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,15 @@ SERVICE_NAME = "convserve.v1.Classifier"
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_IMAGES_PER_MESSAGE = 1024
 DEFAULT_TOP_K = 5
-TAG_THRESHOLD = 0.5  # The probability from which a sigmoid head's class counts as present.
+TAG_THRESHOLD = 0.5  # A sigmoid head's class counts as present at this probability or above.
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 50051
 DEFAULT_HTTP_PORT = 8080
-# A server drops a connection that pings more often than it allows, so it allows half of this.
+# How often the client pings. The server accepts pings at twice this rate, as a margin.
 KEEPALIVE_MS = 20_000
 
 OIP_SERVICE_NAME = "inference.GRPCInferenceService"
-OIP_HEADER_LENGTH = "Inference-Header-Content-Length"  # Of the JSON in front of binary tensors.
+OIP_HEADER_LENGTH = "Inference-Header-Content-Length"  # The length of the JSON before the tensors.
 
 
 class RawImage(NamedTuple):
@@ -26,4 +26,4 @@ class RawImage(NamedTuple):
     data: bytes
 
 
-ImageSource = bytes | RawImage  # Bytes are those of a file.
+ImageSource = bytes | RawImage  # The bytes are the contents of an image file.

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's raw BYTES: each element is its 4-byte length, then itself."""
+"""The Open Inference Protocol's raw BYTES format: a 4-byte length precedes each element."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ def pack(elements: Iterable[bytes]) -> bytes:
 
 
 def unpack(raw: bytes | memoryview, count: int) -> list[bytes] | None:
-    """None unless `raw` is exactly `count` elements."""
+    """Returns None unless `raw` consists of exactly `count` elements."""
     elements, end = [], 0
     for _ in range(count):
         start = end + 4

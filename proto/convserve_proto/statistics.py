@@ -10,17 +10,17 @@ _Z = NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 
 
 def share_interval(count: int, total: int) -> Interval:
-    """Wilson's score interval, which holds near 0 and 1 too."""
-    centre = (count + _Z**2 / 2) / (total + _Z**2)
+    """Wilson's score interval, which is also accurate near 0 and 1."""
+    center = (count + _Z**2 / 2) / (total + _Z**2)
     half = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
-    return max(centre - half, 0), min(centre + half, 1)
+    return max(center - half, 0), min(center + half, 1)
 
 
 def difference_interval(gained: int, lost: int, total: int) -> Interval:
-    """Agresti and Min's interval for the difference of two shares of the same pictures."""
-    centre = (gained - lost) / (total + 2)
-    half = _Z * math.sqrt(gained + lost + 1 - (gained - lost) * centre) / (total + 2)
-    return max(centre - half, -1), min(centre + half, 1)
+    """Agresti and Min's interval for the difference between two accuracies on the same images."""
+    center = (gained - lost) / (total + 2)
+    half = _Z * math.sqrt(gained + lost + 1 - (gained - lost) * center) / (total + 2)
+    return max(center - half, -1), min(center + half, 1)
 
 
 def p_value(gained: int, lost: int) -> float:

@@ -44,14 +44,14 @@ def test_the_table_shows_a_name_as_text(classify, tmp_path):
 
 
 def test_failures_of_the_whole_run(classify, tmp_path):
-    assert_refused(classify(tmp_path), "holds no files")
+    assert_refused(classify(tmp_path), "contains no files")
     (tmp_path / "a.png").write_bytes(shade(1))
     process = classify(tmp_path, "--model", "other", "--json")
     assert_refused(process, "no model 'other'")
     assert json.loads(process.stdout) == []
 
 
-def test_files_that_are_passed_over_are_counted(shades_bundle, tmp_path):
+def test_skipped_files_are_counted(shades_bundle, tmp_path):
     for name in ("a.hif", "b.CR2", "c.cr2", "notes", ".hidden"):
         (tmp_path / name).write_bytes(shade(3))
     process = convserve("classify", tmp_path, "--local", shades_bundle)

@@ -79,7 +79,7 @@ def test_a_signal_leaves_the_json_valid(where, many, number):
     assert [each["file"] for each in listed] == [f"{many}/{n:04}.png" for n in range(len(listed))]
 
 
-def test_nothing_is_overwritten_unasked(shades_bundle, reds, tmp_path):
+def test_nothing_is_overwritten_without_force(shades_bundle, reds, tmp_path):
     (image := tmp_path / "a.png").write_bytes(shade(3))
     (file := tmp_path / "out.csv").write_text("mine\n")
 
@@ -87,7 +87,7 @@ def test_nothing_is_overwritten_unasked(shades_bundle, reds, tmp_path):
         return convserve("classify", tmp_path, "--local", model, "--csv", file, *options)
 
     assert_refused(classify(), "--resume", "--force")
-    assert_refused(classify("--resume"), "other columns")
+    assert_refused(classify("--resume"), "different columns")
     assert_refused(classify("--force", model="nothing"), "not a zoo model")
     assert file.read_text() == "mine\n"
 
@@ -144,9 +144,10 @@ def test_a_cell_gives_its_text_back(text):
 
 def test_options_that_do_not_go_together(shades_bundle):
     for options, message in (
-        (["--resume"], "need --csv"),
+        (["--resume"], "needs --csv"),
+        (["--force"], "needs --csv FILE or --embeddings"),
         (["--precision", "fast"], "needs --local"),
-        (["--local", shades_bundle, "--target", "127.0.0.1:1"], "can't go with --local"),
+        (["--local", shades_bundle, "--target", "127.0.0.1:1"], "can't be used with --local"),
         (["--csv", "missing/out.csv"], "not a writable folder"),
     ):
         assert_refused(convserve("classify", "a.png", *options), message)

@@ -24,12 +24,12 @@ def evaluate(*arguments):
 
 @pytest.fixture(scope="module")
 def noisy(tmp_path_factory):
-    """Shades of every strength, so of many confidences, with a third of their labels off."""
-    folder, chance, lines = tmp_path_factory.mktemp("noisy"), random.Random(0), ["label,path"]
+    """Images of every redness, so that the confidence varies. A third of the labels are wrong."""
+    folder, rng, lines = tmp_path_factory.mktemp("noisy"), random.Random(0), ["label,path"]
     for n in range(400):
-        red = chance.randrange(200)
+        red = rng.randrange(200)
         (folder / f"{n}.png").write_bytes(encode(Image.new("RGB", (8, 8), (red, 0, 0))))
-        lines.append(f"shade {red // 4 + chance.choice([0, 0, 0, 0, 1, 9])},{n}.png")
+        lines.append(f"shade {red // 4 + rng.choice([0, 0, 0, 0, 1, 9])},{n}.png")
     (folder / "labels.csv").write_text("\n".join(lines))
     return folder
 
@@ -43,7 +43,7 @@ def clean(tmp_path_factory):
     return folder
 
 
-def test_the_figures_are_scikit_learns(noisy, reds, versions):
+def test_the_figures_match_scikit_learn(noisy, reds, versions):
     truth = [
         int(line[6:].split(",")[0]) for line in (noisy / "labels.csv").read_text().split("\n")[1:]
     ]
@@ -89,12 +89,14 @@ def test_the_figures_are_scikit_learns(noisy, reds, versions):
         half = next(each for each in found["thresholds"] if each["confidence"] == 0.5)
         assert 0 < half["kept"] == (confidence >= 0.5).mean() < 1
         assert half["top1"] == metrics.accuracy_score(truth, best, sample_weight=confidence >= 0.5)
-        sureness = [each["probability"] for each in found["mistakes"]]
-        assert sureness == pytest.approx(sorted(confidence[best != truth], reverse=True), abs=1e-3)
+        probabilities = [each["probability"] for each in found["mistakes"]]
+        assert probabilities == pytest.approx(
+            sorted(confidence[best != truth], reverse=True), abs=1e-3
+        )
 
 
 @given(st.integers(0, 3000), st.integers(1, 3000))
-def test_the_interval_and_the_test_are_scipys(a, b):
+def test_the_interval_and_the_p_value_match_scipy(a, b):
     reference = stats.binomtest(a, a + b)
     assert statistics.p_value(a, b) == pytest.approx(reference.pvalue, rel=1e-6, abs=1e-300)
     expected = reference.proportion_ci(method="wilson")
@@ -109,7 +111,7 @@ def test_the_interval_of_a_difference_covers_the_truth_95_times_in_100():
     )
 
 
-def test_two_versions_picture_by_picture(clean, reds, versions):
+def test_two_versions_image_by_image(clean, reds, versions):
     for place in (
         ["--local", reds, "--against", 1],
         ["--local", reds / "2", "--against", reds / "1"],
@@ -125,7 +127,8 @@ def test_two_versions_picture_by_picture(clean, reds, versions):
     text = convserve(
         "evaluate", clean, "--target", versions.target, "--version", 1, "--against", 2
     ).stdout
-    assert "6 mended and 0 broken. It is better by more than noise" in text
+    assert "Only this model is correct on 6 of the images, and only the other on 0." in text
+    assert "This model is significantly better" in text
 
 
 def test_classes_in_another_order_are_compared_by_name(clean, shades_bundle, tmp_path):
@@ -160,7 +163,7 @@ def test_the_exit_code(clean, reds, versions, tmp_path):
     )
     (shutil.copytree(clean, tmp_path / "copy") / "shade 1/b.png").write_bytes(b"bad")
     process = convserve("evaluate", tmp_path / "copy", "--local", reds, "--json")
-    assert_refused(process, "1 could not be read")
+    assert_refused(process, "1 of the images could not be read")
     found = json.loads(process.stdout)
     assert (found["images"], found["unreadable"][0]["file"]) == (
         26,

@@ -20,14 +20,14 @@ def drawn(digit, size=(400, 300), at=(120, 20), font=FONT):
 
 
 def photographed(image):
-    """Blue ink on grainy paper, off centre, lit from one side, with a speck of dirt."""
+    """Blue ink on grainy paper, off center, lit from one side, with a speck of dirt."""
     page = Image.new("L", (1600, 1200), 255)
     page.paste(image.resize((900, 700), Image.Resampling.BICUBIC), (100, 400))
     ImageDraw.Draw(page).ellipse((1400, 100, 1410, 110), fill=0)
-    colour = np.asarray(ImageOps.colorize(page, "#304090", "#e8e0d0"))
+    color = np.asarray(ImageOps.colorize(page, "#304090", "#e8e0d0"))
     light = np.linspace(1, 0.55, page.width)[:, np.newaxis]
     grain = np.random.default_rng(0).normal(0, 4, (page.height, page.width, 1))
-    return encode((colour * light + grain).clip(0, 255).astype(np.uint8), "JPEG")
+    return encode((color * light + grain).clip(0, 255).astype(np.uint8), "JPEG")
 
 
 def on_transparency(image):
@@ -49,9 +49,8 @@ def on_transparency(image):
     ids=["dark", "light", "photo", "transparent", "tiny", "tight"],
 )
 def test_digits_as_people_supply_them(client, supply):
-    assert top1(client.classify_many((supply(drawn(n)) for n in range(10)), "lenet5")) == [
-        *range(10)
-    ]
+    images = (supply(drawn(n)) for n in range(10))
+    assert top1(client.classify_many(images, "lenet5")) == [*range(10)]
 
 
 def test_mnist_through_grpc_in_either_polarity_and_enlarged(client, data):
@@ -65,10 +64,10 @@ def test_mnist_through_grpc_in_either_polarity_and_enlarged(client, data):
 
 @pytest.fixture(scope="module")
 def small_mnist(tmp_path_factory):
-    """Printed digits in MNIST's format: one part packed, and one as some tools unpack it."""
-    folder, chance = tmp_path_factory.mktemp("mnist"), np.random.default_rng(0)
+    """Printed digits in MNIST's format: one part gzipped, and one named as some tools unpack it."""
+    folder, rng = tmp_path_factory.mktemp("mnist"), np.random.default_rng(0)
     labels = (np.arange(400) % 10).astype(np.uint8)
-    turned = [ImageOps.invert(drawn(n)).rotate(chance.uniform(-15, 15)) for n in labels]
+    turned = [ImageOps.invert(drawn(n)).rotate(rng.uniform(-15, 15)) for n in labels]
     images = np.array([image.resize((28, 28)) for image in turned])
     for kind, values in (("images", images), ("labels", labels)):
         idx = (
@@ -98,7 +97,7 @@ def test_train_export_quantize_and_serve(small_mnist, tmp_path):
     )
     assert process.returncode == 0, process.stderr
     assert all(
-        word in process.stderr for word in ("same top-1", "right against", "MB", "x its speed")
+        word in process.stderr for word in ("same top-1", "correct, against", "MB", "x as fast")
     )
 
     for choice, precision in (("fp32", "fp32"), ("fast", "int8")):

@@ -27,26 +27,26 @@ def expected(network):
 
 
 @pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pictures")
+def images(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
     for n, pixels in enumerate(PIXELS):
         (folder / f"{n:03}.png").write_bytes(encode(pixels))
     return folder
 
 
 @pytest.fixture(scope="module")
-def bundle(network, pictures, tmp_path_factory):
-    """Its draft, which has other embeddings, answers whatever it may."""
+def bundle(network, images, tmp_path_factory):
+    """Its draft network has different embeddings, and answers whenever it is allowed to."""
     folder = tmp_path_factory.mktemp("bundles")
     small = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4))
     export_network(small, folder / "small", classes=4)
-    options = {"calibrate": pictures, "draft": str(folder / "small"), "min_agreement": 0}
+    options = {"calibrate": images, "draft": str(folder / "small"), "min_agreement": 0}
     export_network(network, folder / "both", classes=4, progress=(said := Recorded()), **options)
-    assert "int8's embeddings have a cosine to FP32's of 1.0000" in said.text
+    assert "cosine similarity of int8's embeddings to FP32's is 1.0000" in said.text
     return folder / "both"
 
 
-def test_every_interface_gives_pytorchs(bundle, expected, connect):
+def test_every_interface_matches_pytorch(bundle, expected, connect):
     wanted = pytest.approx(expected[3], abs=1e-5)
     with serving(bundle) as server, convserve.load(bundle) as model:
         for classifier in (model, connect(server.target)):
@@ -65,7 +65,7 @@ def test_every_interface_gives_pytorchs(bundle, expected, connect):
         assert result.as_numpy("embedding")[0] == wanted
 
 
-def test_they_come_from_the_real_network(bundle, expected):
+def test_embeddings_come_from_the_main_network(bundle, expected):
     with convserve.load(bundle, precision="fastest") as model:
         assert any(result.draft for result in model.classify_many(PIXELS))
         results = list(model.classify_many(PIXELS, embedding=True))
@@ -73,9 +73,9 @@ def test_they_come_from_the_real_network(bundle, expected):
     np.testing.assert_allclose([result.embedding for result in results], expected, atol=0.02)
 
 
-def test_a_folders_go_into_a_file(bundle, pictures, expected, tmp_path):
+def test_classify_writes_a_folders_embeddings_to_a_file(bundle, images, expected, tmp_path):
     (broken := tmp_path / "broken.png").touch()
-    arguments = "classify", pictures, broken, "--local", bundle, "--embeddings", tmp_path / "e.npz"
+    arguments = "classify", images, broken, "--local", bundle, "--embeddings", tmp_path / "e.npz"
     assert command(*arguments).returncode == 1
     with np.load(tmp_path / "e.npz") as saved:
         assert saved["files"][-1] == str(broken)
@@ -83,7 +83,7 @@ def test_a_folders_go_into_a_file(bundle, pictures, expected, tmp_path):
     assert "Add --force" in command(*arguments).stderr
 
 
-def test_a_bundle_without_them_says_why():
+def test_a_bundle_without_embeddings_says_why():
     old = ROOT / "tests/bundles/format-1"
     with (
         serving(old) as server,
@@ -91,5 +91,5 @@ def test_a_bundle_without_them_says_why():
         convserve.load(old) as model,
     ):
         for classifier in (client, model):
-            with pytest.raises(convserve.ConvserveError, match=r"no embeddings.*Export it again"):
+            with pytest.raises(convserve.ConvserveError, match=r"no embeddings.*export it again"):
                 classifier.classify(PIXELS[0], embedding=True)

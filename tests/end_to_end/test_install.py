@@ -7,7 +7,7 @@ import venv
 from support import ROOT, SEVEN, assert_refused
 
 
-def test_the_wheel_holds_its_data_and_alone_is_a_working_client(server, tmp_path):
+def test_the_base_install_contains_its_data_and_is_a_working_client(server, tmp_path):
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
     pip = [sys.executable, "-m", "pip", "--quiet", "--python", python]

@@ -86,7 +86,7 @@ def test_a_csv_that_cannot_be_used(tmp_path, text, message):
         (["2", "cat"], NAMES, [2, 0]),
         (["0", "3"], ["1", "2", "3"], "subfolder '0'"),
         (["cat", "may"], NAMES, "subfolder 'may'"),
-        (["cat", "."], NAMES, "in no subfolder"),
+        (["cat", "."], NAMES, "not in a subfolder"),
         (["crane"], ["crane", "crane"], "several classes"),
     ],
 )

@@ -38,16 +38,21 @@ _MAX_CSV_TOP_K = 8000  # Spreadsheets have 16,384 columns.
     "--top-k",
     type=click.IntRange(min=1),
     metavar="N",
-    help=f"Labels for each image; by default {DEFAULT_TOP_K}, or 1 with --csv.",
+    help=f"How many classes to show for each image. The default is {DEFAULT_TOP_K}, or 1 with "
+    "--csv.",
 )
 @options.timeout_option
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, an object for each file.")
-@click.option("--csv", type=options.OutputFile(), help="Write a row for each file to this file.")
-@click.option("--resume", is_flag=True, help="Add the files that --csv does not list yet.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
+@click.option("--csv", type=options.OutputFile(), help="Write the results to this CSV file.")
+@click.option(
+    "--resume",
+    is_flag=True,
+    help="Continue an interrupted run, and skip the images that the --csv file already lists.",
+)
 @click.option(
     "--embeddings",
     type=options.OutputFile(),
-    help="Write each file's embedding to this .npz or .npy.",
+    help="Write each image's embedding to this .npz or .npy file.",
 )
 @click.option("--force", is_flag=True, help="Replace the --csv or --embeddings file if it exists.")
 def classify(
@@ -61,21 +66,17 @@ def classify(
     embeddings: Path | None,
     force: bool,
 ) -> None:
-    """Classify image files, and the images in folders and their subfolders.
+    """Classify images, with a server or without one.
 
-    A file that can't be read is reported in its place, and the exit code is then 1.
+    Each PATH is an image file, or a folder that is searched recursively. If a file can't be read,
+    its error appears instead of a result, and the exit code is 1.
     """
-    if (resume or (force and not embeddings)) and not csv:
-        raise click.UsageError("--resume and --force need --csv FILE.")
-    if resume and embeddings:
-        raise click.UsageError("--embeddings can't be resumed. Leave out one of the two.")
-    vectors = embeddings and EmbeddingsReport(embeddings, force)
-    if resume and force:
-        raise click.UsageError("Give --resume or --force, not both.")
     top_k = top_k or (1 if csv else DEFAULT_TOP_K)
-    if csv and top_k > _MAX_CSV_TOP_K:
-        raise click.UsageError(f"--csv takes a --top-k of up to {_MAX_CSV_TOP_K:,}. Use --json.")
-    progress, failed, drafted, ran = TerminalProgress(), 0, 0, ""
+    _check_output_options(csv, embeddings, top_k, resume, force)
+    vectors = embeddings and EmbeddingsReport(embeddings, force)
+    progress = TerminalProgress()
+    failed = drafted = 0
+    last_result: Result | None = None
     with contextlib.ExitStack() as stack:
         reports: list[JsonReport | TableReport] = []
         if as_json:
@@ -85,14 +86,15 @@ def classify(
         )
         files = _files(paths, progress)
         if table:
-            if table.rows_before or len(paths) > 1:  # One folder gives each file once.
+            if table.rows_before or len(paths) > 1:  # A single folder has no duplicates.
                 files = table.missing(files)
             if table.rows_before:
-                progress.say(f"{csv} has {table.rows_before:,} files, and {len(files):,} are left.")
+                progress.say(f"{csv} lists {table.rows_before:,} files. {len(files):,} are left.")
         elif not (as_json or vectors):
             reports.append(TableReport(files))
 
-        classifier, started = stack.enter_context(place.open()), time.perf_counter()
+        classifier = stack.enter_context(place.open())
+        started = time.perf_counter()
         tagging = bool(table) and is_tagger(
             classifier.list_models(timeout=timeout), place.model, place.version
         )
@@ -111,14 +113,13 @@ def classify(
                 if table:
                     table.add(file, outcome, tagging)
                 if vectors:
-                    vectors.add(file, outcome)
+                    vectors.add(outcome)
                 if tagging and isinstance(outcome, Result):
                     outcome = replace(outcome, predictions=outcome.predictions[:top_k])
                 for report in reports:
                     report.add(file, outcome)
             if isinstance(outcome, Result):
-                ran = f" with {outcome.model} v{outcome.version}"
-                ran += f" ({outcome.precision} on {outcome.device})"
+                last_result = outcome
                 drafted += outcome.draft
             else:
                 failed += 1
@@ -126,28 +127,47 @@ def classify(
     if vectors:
         with uninterrupted():
             vectors.write(files)
-    summary = f"Classified {len(files) - failed} of {len(files)}{ran}"
+    summary = f"Classified {len(files) - failed} of {len(files)}"
+    if last_result:
+        summary += f" with {last_result.model} v{last_result.version}"
+        summary += f" ({last_result.precision} on {last_result.device})"
     progress.say(f"{summary} in {time.perf_counter() - started:.2f} s.")
     if drafted:
         progress.say(f"The draft network answered {drafted} of them.")
     if table and (failed := failed + table.errors_before):
-        raise click.ClickException(f"{failed} could not be classified. {csv} has the reasons.")
+        raise click.ClickException(f"{failed} could not be classified. See {csv} for the errors.")
     if failed:
         raise click.ClickException(f"{failed} could not be classified.")
 
 
-def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:
-    """A named file is taken whatever its suffix. One that is missing fails later, in its turn."""
-    files, others = list[str](), Counter[str]()
+def _check_output_options(
+    csv: Path | None, embeddings: Path | None, top_k: int, resume: bool, force: bool
+) -> None:
+    if resume and not csv:
+        raise click.UsageError("--resume needs --csv FILE.")
+    if force and not (csv or embeddings):
+        raise click.UsageError("--force needs --csv FILE or --embeddings FILE.")
+    if resume and embeddings:
+        raise click.UsageError("--resume can't be combined with --embeddings.")
+    if resume and force:
+        raise click.UsageError("Give --resume or --force, not both.")
+    if csv and top_k > _MAX_CSV_TOP_K:
+        raise click.UsageError(
+            f"With --csv, --top-k can be at most {_MAX_CSV_TOP_K:,}. For more, use --json."
+        )
 
-    def pass_over(file: str) -> None:
-        others[os.path.splitext(file)[1].lower() or "no suffix"] += 1  # noqa: PTH122
+
+def _files(paths: Sequence[Path], progress: TerminalProgress) -> list[str]:
+    """Expands the folders. A named file is kept even if it is missing or has another suffix."""
+    files: list[str] = []
+    skipped = Counter[str]()
+
+    def count_skipped(file: str) -> None:
+        skipped[os.path.splitext(file)[1].lower() or "no suffix"] += 1  # noqa: PTH122
 
     for path in paths:
-        files += find_images(path, pass_over) if path.is_dir() else [str(path)]
-    if others:
-        kinds = ", ".join(suffix for suffix, _ in others.most_common(5))
-        progress.say(
-            f"Passed over {others.total():,} of the files, which are not images ({kinds})."
-        )
+        files += find_images(path, count_skipped) if path.is_dir() else [str(path)]
+    if skipped:
+        kinds = ", ".join(suffix for suffix, _ in skipped.most_common(5))
+        progress.say(f"Skipped {skipped.total():,} of the files, which are not images ({kinds}).")
     return files

@@ -1,6 +1,6 @@
-"""The CSV file of `convserve classify`, which is also the record that `--resume` goes by.
+"""The CSV file that `convserve classify` writes, and that `--resume` reads back.
 
-Each row reaches the system before the next is made, so a crash can damage only the last one.
+Each row is flushed before the next is written, so a crash can damage only the last row.
 """
 
 import csv
@@ -20,36 +20,39 @@ from convserve_proto.files.cells import from_cell, to_cell
 _COLUMNS = ["file", "label", "probability", "error", "index", "tags", "draft"]
 _COLUMNS += "model", "version", "precision"
 _ERROR = _COLUMNS.index("error")
-_RAN = slice(_COLUMNS.index("model"), len(_COLUMNS))
-_START_AGAIN = "Choose another file, or start again with --force in place of --resume."
+_MODEL_COLUMNS = slice(_COLUMNS.index("model"), len(_COLUMNS))
+_START_AGAIN = "Choose another file, or start again with --force instead of --resume."
 
 
 class CsvReport:
-    """The file is made, or changed, only when there is a row to write."""
+    """The file is not created or changed until there is a row to write."""
 
     def __init__(self, path: Path, top_k: int, resume: bool, replace: bool) -> None:
         self.rows_before = self.errors_before = 0
-        self._path, self._header = path, _COLUMNS.copy()
+        self._path = path
+        self._header = _COLUMNS.copy()
         for rank in range(2, top_k + 1):
             self._header += f"label_{rank}", f"probability_{rank}"
         self._top_k = top_k
         self._file: TextIO | None = None
         self._write: Callable[[list[object]], object] | None = None
         self._done: set[str] = set()
-        self._ran_before: list[str] = []
-        self._whole_bytes = 0  # Up to the end of the last whole row.
+        self._earlier_model: list[str] = []
+        self._whole_bytes = 0  # The offset at which the last complete row ends.
         if path.exists():
             if not (resume or replace):
                 raise click.UsageError(
-                    f"{path} exists. Add --resume to carry on with it, or --force to replace it."
+                    f"{path} exists. Add --resume to continue it, or --force to replace it."
                 )
             self._open("a")
             if resume:
                 self._read()
 
     def missing(self, files: Sequence[str]) -> list[str]:
-        """Those with no row yet, each once, however their paths are spelled."""
-        done, self._done, left = self._done, set(), []
+        """Returns the files that have no row yet, without duplicates. Call it only once."""
+        done = self._done
+        self._done = set()  # Frees the memory when this returns.
+        left = []
         if done and done.isdisjoint(map(_key, files)) and not any(map(os.path.exists, done)):
             raise ConvserveError(
                 f"None of the files that {self._path} lists can be found from here. Run the "
@@ -62,7 +65,7 @@ class CsvReport:
         return left
 
     def add(self, file: str, outcome: Result | ConvserveError, tagging: bool = False) -> None:
-        """For `tagging`, the result has every class."""
+        """With `tagging`, the result must list every class."""
         cells: list[object] = (
             [file, "", "", str(outcome)]
             if isinstance(outcome, ConvserveError)
@@ -78,13 +81,13 @@ class CsvReport:
 
     def _answer(self, file: str, result: Result, tagging: bool) -> list[object]:
         ran = result.model, result.version, result.precision
-        if (before := self._ran_before) and before != [str(fact) for fact in ran]:
+        if (before := self._earlier_model) and before != [str(fact) for fact in ran]:
             earlier, now = ("{} version {} in {}".format(*facts) for facts in (before, ran))
             raise ConvserveError(
-                f"{self._path} has the answers of {earlier}, and the rest would be from {now}. Use "
-                f"the same model. {_START_AGAIN}"
+                f"{self._path} contains answers from {earlier}, but this run uses {now}. To "
+                f"resume, use the same model. {_START_AGAIN}"
             )
-        self._ran_before = []
+        self._earlier_model = []
         best, *others = (
             (p.label, round(p.probability, 6)) for p in result.predictions[: self._top_k]
         )
@@ -95,11 +98,11 @@ class CsvReport:
 
     def _start(self) -> Callable[[list[object]], object]:
         file = self._file or self._open("x")
-        if self._path.is_file():  # And not a pipe.
+        if self._path.is_file():  # A pipe can't be truncated.
             file.truncate(self._whole_bytes)
         if not self._whole_bytes:
             csv.writer(file).writerow(self._header)
-        # With quotes, a spreadsheet that splits at semicolons finds no formula inside a name.
+        # Quoting keeps a spreadsheet that splits at semicolons from finding a formula in a name.
         return csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerow
 
     def _open(self, mode: Literal["a", "x"]) -> TextIO:
@@ -119,7 +122,7 @@ class CsvReport:
         with self._path.open("rb") as file:
             first_line = f"{','.join(self._header)}\r\n".encode()
             if first_line[:-1].startswith(file.read(len(first_line))):
-                return  # It was cut short in its header.
+                return  # The earlier run stopped while writing the header.
             file.seek(0)
             rows = self._whole_rows(file)
             if (header := next(rows, [])) != self._header:
@@ -128,7 +131,7 @@ class CsvReport:
                 cause = (
                     f"was written with --top-k {top_k}"
                     if known
-                    else "has other columns than --csv writes"
+                    else "has different columns from those that --csv writes"
                 )
                 raise ConvserveError(f"{self._path} {cause}. {_START_AGAIN}")
             for row in rows:
@@ -137,24 +140,25 @@ class CsvReport:
                 if row[_ERROR]:
                     self.errors_before += 1
                 else:
-                    self._ran_before = row[_RAN]
+                    self._earlier_model = row[_MODEL_COLUMNS]
 
     def _whole_rows(self, file: BinaryIO) -> Iterator[list[str]]:
-        """Leaves out a last row that a crash cut short, and refuses damage anywhere else."""
-        size, width = self._path.stat().st_size, 0
+        """Skips a last row that a crash cut short, and raises for damage anywhere else."""
+        size = self._path.stat().st_size
+        width = 0
         lines = (line.decode("utf-8-sig", "replace") for line in file if line.endswith(b"\n"))
         reader = csv.reader(lines, strict=True)
         try:
             for row in filter(None, reader):
                 if len(row) != (width := width or len(row)):
-                    raise csv.Error(f"{len(row)} cells in place of {width}")
+                    raise csv.Error(f"{len(row)} cells instead of {width}")
                 self._whole_bytes = file.tell()
                 yield row
         except csv.Error as error:
             if file.tell() < size or "unexpected end" not in str(error):
                 raise ConvserveError(
-                    f"Line {reader.line_num} of {self._path} is damaged ({error}). Remove it, and "
-                    "resume again."
+                    f"Line {reader.line_num} of {self._path} is damaged ({error}). Remove that "
+                    "line, and try again."
                 ) from error
 
 

@@ -1,4 +1,4 @@
-"""What `convserve classify` prints. Rows come as answers do, so a long run can be followed."""
+"""What `convserve classify` prints. Each row is printed as soon as its answer arrives."""
 
 import json
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ class TableReport:
 
 
 class JsonReport:
-    """One object a line. The list is closed even if the run is cut short."""
+    """Prints a list with one object on each line, and closes it even if the run is interrupted."""
 
     def __init__(self) -> None:
-        self._last = "["  # It is printed once it is known whether a comma follows.
+        self._last = "["  # Held back until it is known whether a comma follows.
 
     def add(self, file: str, outcome: Result | ConvserveError) -> None:
         fields = _fields(outcome) if isinstance(outcome, Result) else {"error": str(outcome)}
@@ -46,5 +46,5 @@ class JsonReport:
 
 
 def _fields(result: Any) -> dict[str, Any]:
-    """Several times quicker than dataclasses.asdict, which copies every value."""
+    """Several times faster than dataclasses.asdict, which copies every value."""
     return {name: getattr(result, name) for name in result.__slots__}

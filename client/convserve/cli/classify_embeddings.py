@@ -1,4 +1,4 @@
-"""The file of `convserve classify --embeddings`."""
+"""The file that `convserve classify --embeddings` writes."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from convserve.cli.options import check_replaceable
 
 
 class EmbeddingsReport:
-    """It is written once, when every file has had its turn."""
+    """Collects the embeddings in memory, and writes them all at the end."""
 
     def __init__(self, path: Path, replace: bool) -> None:
         if path.suffix.lower() not in (".npy", ".npz"):
@@ -20,13 +20,14 @@ class EmbeddingsReport:
         check_replaceable(path, replace)
         if not importlib.util.find_spec("numpy"):
             raise click.UsageError("--embeddings needs numpy: pip install numpy")
-        self._path, self._rows = path, list[Any]()
+        self._path = path
+        self._rows: list[Any] = []
 
-    def add(self, file: str, outcome: Result | ConvserveError) -> None:
+    def add(self, outcome: Result | ConvserveError) -> None:
         import numpy as np
 
         if isinstance(outcome, Result) and outcome.embedding is None:
-            raise ConvserveError("The server is too old to give embeddings. Upgrade it.")
+            raise ConvserveError("The server is too old to return embeddings. Upgrade it.")
         found = isinstance(outcome, Result) and outcome.embedding
         self._rows.append(np.array(found or [np.nan], np.float32))
 

@@ -17,12 +17,12 @@ add_connection_options = together(
         "--target",
         metavar="HOST:PORT[,...]",
         default=DEFAULT_TARGET,
-        help="The server, or several to use in turn.",
+        help="The server's address. If you list several, calls go to each in turn.",
     ),
     click.option(
         "--tls/--no-tls",
         default=None,
-        help="Use TLS. --no-tls lets an API key cross the network without it.",
+        help="Use TLS. --no-tls allows sending the API key to another machine without it.",
     ),
     click.option(
         "--tls-ca", type=EXISTING_FILE, help="Use TLS, and trust only this certificate authority."
@@ -34,7 +34,7 @@ add_connection_options = together(
     click.option(
         "--api-key-file",
         type=EXISTING_FILE,
-        help=f"A file that holds the API key. You can also set {KEY_VARIABLE}.",
+        help=f"A file that contains the API key. You can also set {KEY_VARIABLE}.",
     ),
 )
 
@@ -47,10 +47,10 @@ def connection_from(
     tls_key: Path | None,
     api_key_file: Path | None,
 ) -> dict[str, Any]:
-    """Checked arguments for Client or Bench."""
+    """Checks the options, and returns them as arguments for Client or Bench."""
     files = Tls(tls_ca, tls_cert, tls_key) if tls_ca or tls_cert or tls_key else None
     if files and tls is False:
-        raise click.UsageError("--no-tls can't go with --tls-ca, --tls-cert or --tls-key.")
+        raise click.UsageError("--no-tls can't be combined with --tls-ca, --tls-cert or --tls-key.")
     try:
         key = next(iter(read_keys(api_key_file)), None)
         Route(target, files or tls, key)

@@ -44,6 +44,8 @@ def _print_table(table: Table, most: int) -> None:
             padded.append(cell + gap if n < table.text_columns else gap + cell)
         return "  ".join(padded).rstrip()
 
-    part = f" ({most} of {len(table.rows):,}; --json has all)" * (len(table.rows) > most)
+    part = ""
+    if len(table.rows) > most:
+        part = f" (the first {most} of {len(table.rows):,}; --json lists them all)"
     print()
     _print_lines(f"{table.title}{part}:", map(line, rows))

@@ -30,7 +30,7 @@ def height_and_width(text: str) -> tuple[int, int]:
 
 
 class OutputFile(click.Path):
-    """Checked before the work that it is to hold."""
+    """A file to write. Its folder is checked at once, so that a long run is not wasted."""
 
     def __init__(self) -> None:
         super().__init__(dir_okay=False, writable=True, path_type=Path)
@@ -70,14 +70,14 @@ device_option = click.option(
     type=check_device,
     metavar="auto|cpu|cuda[:N]",
     default="auto",
-    help="Where to run. auto uses a GPU if one works, and otherwise the CPU. cuda exits if it "
-    "can't use the GPU.",
+    help="Where to run the model. auto uses a GPU if one works, and otherwise the CPU. cuda fails "
+    "if it can't use the GPU.",
 )
 precision_option = click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
     default="fp32",
     help="fp32 gives PyTorch's answers, with probabilities within 0.04 on 99% of photos. "
-    "fast takes int8 on a CPU and fp16 on CUDA. fastest "
-    "also lets the bundle's small draft network answer the pictures that it is sure of.",
+    "fast uses int8 on a CPU and fp16 on CUDA. fastest also lets the bundle's smaller draft "
+    "network answer when it is confident.",
 )

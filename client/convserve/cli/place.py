@@ -27,12 +27,12 @@ class Place:
     def open(self) -> AbstractContextManager[Client | LocalModel]:
         if self.local is None:
             return Client(**self.connection)
-        warnings.filterwarnings("ignore", module="PIL")  # Remarks on pictures that it can read.
+        warnings.filterwarnings("ignore", module="PIL")  # It warns about images that it can read.
         return load(self.local, precision=self.precision, device=self.device, version=self.version)
 
 
 def place_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as `place`."""
+    """Adds the options, and passes them to the command as one argument, `place`."""
 
     @functools.wraps(command)
     def placed(
@@ -45,9 +45,11 @@ def place_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         remote = {name: others.pop(name) for name in CONNECTION_NAMES}
         if local is None:
-            _refuse(("precision", "device"), "needs --local. A server chooses that when it starts")
+            _refuse(
+                ("precision", "device"), "needs --local. For a server, pass it to `convserve serve`"
+            )
         else:
-            _refuse(CONNECTION_NAMES, "is for a server, and can't go with --local")
+            _refuse(CONNECTION_NAMES, "is for calling a server, so it can't be used with --local")
         connection = connection_from(**remote) if local is None else {}
         command(place=Place(local, precision, device, connection, model, version), **others)
 
@@ -55,7 +57,9 @@ def place_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--local",
             metavar="MODEL",
-            help="Use no server, and run this here: a bundle, a folder of versions or a zoo name.",
+            help="Run this model without a server. MODEL is a bundle's folder, a folder of "
+            "versions, or a built-in model such as resnet50. --precision and --device apply only "
+            "with this option.",
         ),
         options.precision_option,
         options.device_option,

@@ -16,11 +16,12 @@ from convserve_models.choices import require
 )
 @click.argument("version", type=click.IntRange(min=1))
 def promote(model: Path, version: int) -> None:
-    """Make VERSION the one that answers calls which name no version.
+    """Make VERSION the default version of a model.
 
-    The choice is written into the model's folder, so every server that watches it follows, also
-    after a restart. Other versions stay loaded, and answer the calls that ask for them. To roll
-    back, promote the earlier version.
+    The default version answers the calls that don't ask for a version. The choice is saved in the
+    model's folder, so every server that watches the folder follows it, even after a restart. The
+    other versions stay loaded, and answer the calls that ask for them. To roll back, promote the
+    earlier version.
     """
     require("cpu")
     from convserve_models.bundle.promotion import promote

@@ -15,7 +15,7 @@ from convserve_proto.files.credentials import KEY_VARIABLE
 from convserve_proto.files.errors import CredentialsError
 from convserve_server.errors import ServeError
 
-_LEAST_MEMORY = 100e6
+_MIN_MEMORY = 100e6
 _SECONDS = click.FloatRange(0, 3600)
 
 
@@ -30,12 +30,11 @@ class _Port(click.IntRange):
 
 
 def _bytes(text: str) -> int:
-    if found := re.fullmatch(
-        r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG])(i?)B?", text.strip(), re.IGNORECASE
-    ):
+    pattern = r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG])(i?)B?"
+    if found := re.fullmatch(pattern, text.strip(), re.IGNORECASE):
         number, unit, binary = found.groups()
         size = float(number) * (1024 if binary else 1000) ** (2 if unit in "Mm" else 3)
-        if size >= _LEAST_MEMORY:
+        if size >= _MIN_MEMORY:
             return round(size)
     raise ValueError(f"Give at least 100MB, as in 800MB or 4GB, not {text!r}.")
 
@@ -56,7 +55,8 @@ def _bytes(text: str) -> int:
     "--http-port",
     type=_Port(0, 65535),
     metavar="N",
-    help=f"For HTTP, probes and metrics; by default {DEFAULT_HTTP_PORT}, if that is free.",
+    help=f"The port for HTTP calls, health checks and metrics. The default is {DEFAULT_HTTP_PORT}, "
+    "or a free port if that one is taken.",
 )
 @device_option
 @precision_option
@@ -65,22 +65,23 @@ def _bytes(text: str) -> int:
     type=click.IntRange(min=1),
     metavar="N",
     default=1024,
-    help="How many images of small requests may wait; bulk work may hold four times as many. Past "
-    "that, calls are refused and streams wait.",
+    help="How many images from small requests may wait in the queue. Large requests may queue four "
+    "times as many. When the queue is full, calls are refused and streams wait.",
 )
 @click.option(
     "--max-memory",
     type=_bytes,
     metavar="SIZE",
-    help="The most memory that requests may take, beside the models, as in 4GB or 800MB; by "
-    "default 2.5GB, or half of a container's limit if that is less.",
+    help="The most memory that requests may use, not counting the models, as in 4GB or 800MB. The "
+    "default is 2.5GB, or half of the container's limit if that is less.",
 )
 @click.option(
     "--drain-delay",
     type=_SECONDS,
     metavar="SECONDS",
     default=0,
-    help="After SIGTERM, go on serving this long while not ready, for balancers to notice.",
+    help="After SIGTERM, report not ready but keep serving for this long, so that load balancers "
+    "have time to notice.",
 )
 @click.option(
     "--drain-timeout",
@@ -90,16 +91,21 @@ def _bytes(text: str) -> int:
     help="How long the calls in progress may take to finish, once the server is stopping.",
 )
 @click.option(
-    "--tls-cert", type=EXISTING_FILE, help="Serve both ports over TLS, with this PEM chain."
+    "--tls-cert",
+    type=EXISTING_FILE,
+    help="Serve both ports over TLS, with this PEM certificate chain.",
 )
 @click.option("--tls-key", type=EXISTING_FILE, help="The certificate's private key.")
 @click.option(
-    "--tls-client-ca", type=EXISTING_FILE, help="Require client certificates from this authority."
+    "--tls-client-ca",
+    type=EXISTING_FILE,
+    help="Require client certificates signed by this certificate authority.",
 )
 @click.option(
     "--api-key-file",
     type=EXISTING_FILE,
-    help=f"Require one of these keys, one on each line. Or set {KEY_VARIABLE}.",
+    help="Require one of the API keys in this file, which has one key on each line. You can also "
+    f"set {KEY_VARIABLE}.",
 )
 @click.option(
     "--cors-origin",
@@ -108,19 +114,24 @@ def _bytes(text: str) -> int:
     help="Let web pages from this site, such as https://app.example.com, call the server. It can "
     "be given several times.",
 )
-@click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="The format of the log lines.",
+)
 @click.option("--log-requests", is_flag=True, help="Log each request's status and latency.")
 @click.option(
     "--cuda-fast-path",
     is_flag=True,
-    help="Experimental: CUDA graphs, and decoding and resizing on the GPU.",
+    help="Use CUDA graphs, and decode and resize images on the GPU. This is experimental.",
 )
 def serve(**options: Any) -> None:
     """Serve models over gRPC and HTTP.
 
-    Each MODEL is a zoo name such as resnet50, a bundle's folder, or a folder of bundles laid out
-    as NAME/VERSION/, which is watched for new versions. Every option can also be set in the
-    environment, as CONVSERVE_PORT sets --port.
+    Each MODEL is a built-in model such as resnet50, a bundle (a folder that `convserve export`
+    wrote), or a folder of bundles laid out as NAME/VERSION/, which is watched for new versions.
+    Every option can also be set in the environment. For example, CONVSERVE_PORT sets --port.
     """
     if not options["host"].strip():
         raise click.BadParameter("It is empty. Use 0.0.0.0 for all addresses.", param_hint="--host")

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a file's name or a label can't drive the terminal."""
+    """Escapes control characters, so that a file name or a label can't control the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\xa0" else ascii(c)[1:-1] for c in text)

@@ -1,1 +1,1 @@
-"""How good a model is on a set of pictures, and how it compares with another."""
+"""Measures a model's accuracy on a set of images, and compares it with another model."""

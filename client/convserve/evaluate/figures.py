@@ -1,4 +1,4 @@
-"""From answers and labels to the figures of a report."""
+"""Computes a report's figures from the answers and the labels."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ from convserve.evaluate.report import (
     Threshold,
     Unreadable,
 )
-from convserve.evaluate.subject import Judged, Verdict, translation
+from convserve.evaluate.subject import Answer, Answerer, translation
 from convserve_proto import statistics
 from convserve_proto.files.labelled import ImageSet
 
@@ -33,43 +33,40 @@ Track = Callable[[Sequence[Path], str], Iterable[Path]]
 class _Case(NamedTuple):
     path: Path
     truth: int | None
-    verdict: Verdict
-    other: Verdict  # The same, where there is no other model.
+    answer: Answer
+    other: Answer  # The same as `answer` if there is no other model.
 
     @property
-    def right(self) -> bool:
-        return self.verdict.best == self.truth
+    def correct(self) -> bool:
+        return self.answer.best == self.truth
 
 
 def evaluate(
     images: ImageSet,
     truth: Sequence[int] | None,
-    subject: Judged,
-    other: Judged | None,
+    subject: Answerer,
+    other: Answerer | None,
     track: Track,
 ) -> Evaluation:
-    """Each model sees each picture once. A picture that either can't read counts for neither."""
+    """Runs each model once on each image. An image that either model can't read is left out."""
     if other:
-        translation(other.names, subject.names)  # It refuses unlike models before they run.
+        translation(other.names, subject.names)  # Refuses incomparable models before they run.
     runs = [
-        list(each.verdicts(track(images.paths, f"Running {each.ran.name}")))
+        list(each.answers(track(images.paths, f"Running {each.model.name}")))
         for each in filter(None, (subject, other))
     ]
     cases, unreadable = [], []
     for n, (path, ours, theirs) in enumerate(zip(images.paths, runs[0], runs[-1], strict=True)):
-        if isinstance(ours, Verdict) and isinstance(theirs, Verdict):
+        if isinstance(ours, Answer) and isinstance(theirs, Answer):
             cases.append(_Case(path, truth[n] if truth else None, ours, theirs))
         else:
-            unreadable.append(
-                Unreadable(str(path), str(theirs if isinstance(ours, Verdict) else ours))
-            )
+            error = theirs if isinstance(ours, Answer) else ours
+            unreadable.append(Unreadable(str(path), str(error)))
     if not cases:
-        raise ConvserveError(
-            f"No picture could be read. {unreadable[0].file}: {unreadable[0].error}"
-        )
+        raise ConvserveError(f"No image could be read. {unreadable[0].file}: {unreadable[0].error}")
 
     evaluation = Evaluation(
-        model=subject.ran,
+        model=subject.model,
         data=str(images.place),
         labels_from=str(images.label_file or "subfolders") if truth else None,
         images=len(cases),
@@ -80,27 +77,29 @@ def evaluate(
 
 
 def _with_accuracy(evaluation: Evaluation, cases: list[_Case], names: list[str]) -> Evaluation:
-    total, right = len(cases), sum(case.right for case in cases)
-    in_five = sum(case.truth in case.verdict.classes for case in cases)
-    pairs = Counter((c.truth, c.verdict.best) for c in cases if c.truth is not None)
-    classes, bins = list(_classes(pairs, names)), list(_reliability(cases))
-    commonest = sorted(pairs.items(), key=lambda item: (-item[1], item[0]))
+    total = len(cases)
+    correct = sum(case.correct for case in cases)
+    in_five = sum(case.truth in case.answer.classes for case in cases)
+    pairs = Counter((c.truth, c.answer.best) for c in cases if c.truth is not None)
+    classes = list(_classes(pairs, names))
+    bins = list(_reliability(cases))
+    most_common = sorted(pairs.items(), key=lambda item: (-item[1], item[0]))
     return replace(
         evaluation,
-        top1=right / total,
-        top1_interval=statistics.share_interval(right, total),
+        top1=correct / total,
+        top1_interval=statistics.share_interval(correct, total),
         top5=in_five / total,
         top5_interval=statistics.share_interval(in_five, total),
         balanced_top1=fmean(each.recall for each in classes if each.recall is not None),
         calibration_error=sum(b.images * abs(b.top1 - b.confidence) for b in bins) / total,
         classes=classes,
-        confusions=[Confusion(a, names[a], b, names[b], n) for (a, b), n in commonest if a != b],
+        confusions=[Confusion(a, names[a], b, names[b], n) for (a, b), n in most_common if a != b],
         thresholds=[_threshold(cases, confidence) for confidence in _THRESHOLDS],
         reliability=bins,
         mistakes=[
-            Mistake(str(path), names[truth], names[verdict.best], verdict.confidence)
-            for path, truth, verdict, _ in sorted(cases, key=lambda c: -c.verdict.confidence)
-            if truth is not None and truth != verdict.best
+            Mistake(str(path), names[truth], names[answer.best], answer.confidence)
+            for path, truth, answer, _ in sorted(cases, key=lambda c: -c.answer.confidence)
+            if truth is not None and truth != answer.best
         ],
     )
 
@@ -117,20 +116,20 @@ def _classes(pairs: Counter[tuple[int, int]], names: list[str]) -> Iterator[Clas
 
 
 def _threshold(cases: list[_Case], confidence: float) -> Threshold:
-    kept = [case.right for case in cases if case.verdict.confidence >= confidence]
+    kept = [case.correct for case in cases if case.answer.confidence >= confidence]
     return Threshold(confidence, len(kept), len(kept) / len(cases), share(sum(kept), len(kept)))
 
 
 def _reliability(cases: list[_Case]) -> Iterator[ConfidenceBin]:
     bins = defaultdict(list)
     for case in cases:
-        bins[math.ceil(case.verdict.confidence * _BINS)].append(case)
+        bins[math.ceil(case.answer.confidence * _BINS)].append(case)
     for _, members in sorted(bins.items()):
-        confidence = fmean(case.verdict.confidence for case in members)
-        yield ConfidenceBin(len(members), confidence, fmean(case.right for case in members))
+        confidence = fmean(case.answer.confidence for case in members)
+        yield ConfidenceBin(len(members), confidence, fmean(case.correct for case in members))
 
 
-def _compare(cases: list[_Case], names: list[str], other: Judged) -> Comparison:
+def _compare(cases: list[_Case], names: list[str], other: Answerer) -> Comparison:
     into_ours = translation(other.names, names)
     changed, mended, broken = [], [], []
     for path, truth, ours, theirs in cases:
@@ -143,7 +142,7 @@ def _compare(cases: list[_Case], names: list[str], other: Judged) -> Comparison:
                 broken.append(changed[-1])
     total = len(cases)
     comparison = Comparison(
-        model=other.ran,
+        model=other.model,
         same_class_names=set(names) == set(other.names),
         agreement=1 - len(changed) / total,
         agreement_interval=statistics.share_interval(total - len(changed), total),
@@ -152,15 +151,16 @@ def _compare(cases: list[_Case], names: list[str], other: Judged) -> Comparison:
     if cases[0].truth is None:
         return comparison
     gained, lost = len(mended), len(broken)
+    p_value = statistics.p_value(gained, lost)
     return replace(
         comparison,
-        top1=(sum(case.right for case in cases) - gained + lost) / total,
+        top1=(sum(case.correct for case in cases) - gained + lost) / total,
         mended=mended,
         broken=broken,
         difference=(gained - lost) / total,
         difference_interval=statistics.difference_interval(gained, lost, total),
-        p_value=(p := statistics.p_value(gained, lost)),
-        significant=p < statistics.SIGNIFICANCE,
+        p_value=p_value,
+        significant=p_value < statistics.SIGNIFICANCE,
     )
 
 

@@ -1,4 +1,4 @@
-"""An evaluation as one self-contained page."""
+"""An evaluation as one self-contained HTML page."""
 
 import base64
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +11,9 @@ from convserve.evaluate import text
 from convserve.evaluate.matrix import confusion_matrix
 from convserve.evaluate.report import Evaluation
 
-_PICTURES, _ROWS = 24, 1000
+_THUMBNAILS, _ROWS = 24, 1000
 
-Thumbnail = Callable[[str], bytes | None]  # A file's small JPEG, if one can be made.
+Thumbnail = Callable[[str], bytes | None]  # Returns a small JPEG of a file, if it can make one.
 
 
 def html_report(evaluation: Evaluation, thumbnail: Thumbnail) -> str:
@@ -29,13 +29,13 @@ def _parts(evaluation: Evaluation, thumbnail: Thumbnail) -> Iterator[str]:
         yield heading(f"Against {against.model}") + paragraphs(text.comparison(against), "finding")
         for title, changes in text.changes(against).items():
             cards = [
-                (c.file, f"This model: {c.predicted}", f"The other: {c.against}") for c in changes
+                (c.file, f"This model: {c.predicted}", f"Other model: {c.against}") for c in changes
             ]
             yield _gallery(title, cards, thumbnail)
     if evaluation.top1 is None:
         return
     cards = [
-        (m.file, f"Taken for {m.predicted} ({text.percent(m.probability)})", f"Labelled {m.label}")
+        (m.file, f"Predicted: {m.predicted} ({text.percent(m.probability)})", f"Label: {m.label}")
         for m in evaluation.mistakes
     ]
     yield _gallery("The most confident mistakes", cards, thumbnail)
@@ -49,7 +49,7 @@ def _parts(evaluation: Evaluation, thumbnail: Thumbnail) -> Iterator[str]:
 def _confidence(evaluation: Evaluation) -> Iterator[str]:
     yield heading("Confidence")
     explanation = (
-        "Where the model's line lies above the ideal one, it is right more often than its "
+        "Where the model's line lies above the ideal one, it is correct more often than its "
         f"probabilities say. The mean gap between the two (the expected calibration error) is "
         f"{text.percent(evaluation.calibration_error)}."
     )
@@ -65,8 +65,8 @@ def _confidence(evaluation: Evaluation) -> Iterator[str]:
                 {"model": found, "ideal": [(0, 0), (100, 100)]},
             ),
             line_chart(
-                "Mistakes against the share kept",
-                "share of pictures kept, %",
+                "Error rate when keeping only confident answers",
+                "share of images kept, %",
                 "wrong among those kept, %",
                 {"model": [(round(100 * x, 1), round(100 - 100 * y, 1)) for x, y in kept]},
             ),
@@ -92,9 +92,13 @@ def _gallery(title: str, cards: Sequence[tuple[str, str, str]], thumbnail: Thumb
 
     if not cards:
         return ""
-    figures = "\n".join(card(*each) for each in cards[:_PICTURES])
-    return f'{heading(title)}{_part_of(len(cards), _PICTURES)}<div class="gallery">{figures}</div>'
+    figures = "\n".join(card(*each) for each in cards[:_THUMBNAILS])
+    return (
+        f'{heading(title)}{_part_of(len(cards), _THUMBNAILS)}<div class="gallery">{figures}</div>'
+    )
 
 
 def _part_of(total: int, shown: int) -> str:
-    return paragraphs([f"The first {shown:,} of {total:,}. --json lists all."] * (total > shown))
+    if total <= shown:
+        return ""
+    return paragraphs([f"These are the first {shown:,} of {total:,}. --json lists them all."])

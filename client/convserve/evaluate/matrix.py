@@ -1,4 +1,4 @@
-"""The confusion matrix: with names and counts for a few classes, and as a map for many."""
+"""The confusion matrix: a table of counts for a few classes, and a heat map for many."""
 
 import math
 from collections import Counter
@@ -9,16 +9,16 @@ from convserve._pages import paragraphs
 from convserve.evaluate.report import ClassFigures, Evaluation
 
 _NAMED_CLASSES = 30
-_MAP_CELLS = 100  # Along a side. More would be too small to see, so neighbours share a cell.
+_MAP_CELLS = 100  # Along each side. More would be too small to see, so neighbors share a cell.
 
-Counts = Counter[tuple[int, int]]  # By the true class and the predicted one.
+Counts = Counter[tuple[int, int]]  # Keyed by the true class and the predicted class.
 
 
 def confusion_matrix(evaluation: Evaluation) -> Iterator[str]:
     classes = evaluation.classes
     counts = Counter({(c.index, c.predicted_index): c.images for c in evaluation.confusions})
     counts.update({(each.index, each.index): each.correct for each in classes if each.correct})
-    key = "Rows are true classes, and columns are predictions. Blue is right, and red is wrong."
+    key = "Rows are true classes, and columns are predictions. Blue is correct, and red is wrong."
     if len(classes) <= _NAMED_CLASSES:
         yield paragraphs([key]) + _named(classes, counts, partial=False)
         return
@@ -29,13 +29,11 @@ def confusion_matrix(evaluation: Evaluation) -> Iterator[str]:
 
 
 def _most_confused(evaluation: Evaluation) -> list[ClassFigures]:
-    """The two classes of a pair stay next to each other, unless one has its place already."""
+    """Keeps the two classes of a confused pair adjacent, unless one is already listed."""
     chosen: dict[int, None] = {}
     for pair in evaluation.confusions:
-        if (
-            len(grown := chosen | dict.fromkeys((pair.index, pair.predicted_index)))
-            > _NAMED_CLASSES
-        ):
+        grown = chosen | dict.fromkeys((pair.index, pair.predicted_index))
+        if len(grown) > _NAMED_CLASSES:
             break
         chosen = grown
     by_index = {each.index: each for each in evaluation.classes}
@@ -46,7 +44,7 @@ def _named(classes: Sequence[ClassFigures], counts: Counts, partial: bool) -> st
     def cell(row: ClassFigures, predicted: str, count: int, right: bool) -> str:
         if not count:
             return "<td>"
-        tip = escape(f"{row.label} taken for {predicted}: {count:,} of {row.images:,}")
+        tip = escape(f"{row.label} predicted as {predicted}: {count:,} of {row.images:,}")
         shade = f"--share:{math.sqrt(count / row.images):.2f}"
         return f'<td class={"right" if right else "wrong"} style="{shade}" title="{tip}">{count:,}'
 
@@ -62,7 +60,8 @@ def _named(classes: Sequence[ClassFigures], counts: Counts, partial: bool) -> st
 
 def _map(classes: Sequence[ClassFigures], counts: Counts) -> str:
     step = math.ceil(len(classes) / _MAP_CELLS)
-    side, places = math.ceil(len(classes) / step), {c.index: n for n, c in enumerate(classes)}
+    side = math.ceil(len(classes) / step)
+    places = {each.index: n for n, each in enumerate(classes)}
     right, wrong = Counts(), Counts()
     for (truth, predicted), count in counts.items():
         cell = places[truth] // step, places[predicted] // step
@@ -77,15 +76,16 @@ def _map(classes: Sequence[ClassFigures], counts: Counts) -> str:
         for row, column in sorted(right.keys() | wrong.keys()):
             good, bad = right[row, column], wrong[row, column]
             kind, share = ("right", good / (good + bad)) if good > bad else ("wrong", bad / most)
-            tip = f"True: {span(row)}\nPredicted: {span(column)}\n{good:,} right, {bad:,} wrong"
+            tip = f"True: {span(row)}\nPredicted: {span(column)}\n{good:,} correct, {bad:,} wrong"
             yield (
                 f"<rect class={kind} x={column} y={row} width=1 height=1 "
                 f'opacity="{0.35 + 0.65 * share:.2f}"><title>{escape(tip)}</title></rect>'
             )
 
-    shared = f", with {step} neighbours to a cell" if step > 1 else ""
+    hint = paragraphs(["Hover over a cell to see its classes."])
+    shared = f", with {step} neighboring classes in each cell" if step > 1 else ""
     return (
         f'<figure class="map"><figcaption>All {len(classes):,} classes in order{shared}'
         f'</figcaption><svg viewBox="0 0 {side} {side}" role="img" aria-label="Confusion map">'
-        f"{''.join(squares())}</svg>{paragraphs(['Point at a cell for its classes.'])}</figure>\n"
+        f"{''.join(squares())}</svg>{hint}</figure>\n"
     )

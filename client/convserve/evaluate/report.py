@@ -1,4 +1,4 @@
-"""The results. `dataclasses.asdict` gives the JSON that docs/evaluation.md lists."""
+"""An evaluation's results. `dataclasses.asdict` gives the JSON that docs/evaluation.md lists."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ from convserve_proto.statistics import Interval
 
 
 @dataclass(frozen=True)
-class Ran:
+class EvaluatedModel:
     name: str
     version: int
     precision: str
@@ -15,7 +15,7 @@ class Ran:
     head: str
 
     def __str__(self) -> str:
-        draft = ", with a draft" if self.draft else ""
+        draft = ", with a draft network" if self.draft else ""
         return f"{self.name} v{self.version} ({self.precision} on {self.device}{draft})"
 
 
@@ -43,7 +43,7 @@ class TagFigures(ClassFigures):
 
 @dataclass(frozen=True)
 class TagThreshold:
-    """Over all tags of all pictures, if a tag counts as present from this probability."""
+    """The precision and recall over all tags and images, at this probability threshold."""
 
     threshold: float
     precision: float | None
@@ -61,7 +61,7 @@ class Confusion:
 
 @dataclass(frozen=True)
 class Threshold:
-    """What is left if answers under this confidence are set aside."""
+    """The figures that remain if the answers below this confidence are discarded."""
 
     confidence: float
     images: int
@@ -94,15 +94,15 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    model: Ran
+    model: EvaluatedModel
     same_class_names: bool
     agreement: float
     agreement_interval: Interval
-    changed: list[Change]  # Every picture on which the two differ.
+    changed: list[Change]  # Every image on which the two models differ.
     # The rest need labels.
     top1: float | None = None
-    mended: list[Change] = field(default_factory=list)  # Only the evaluated model is right.
-    broken: list[Change] = field(default_factory=list)
+    mended: list[Change] = field(default_factory=list)  # Only the evaluated model is correct.
+    broken: list[Change] = field(default_factory=list)  # Only the other model is correct.
     difference: float | None = None
     difference_interval: Interval | None = None
     p_value: float | None = None
@@ -111,10 +111,10 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    model: Ran
+    model: EvaluatedModel
     data: str
     labels_from: str | None
-    images: int  # Those that were answered, which all figures are of.
+    images: int  # How many images were classified. Every figure covers only these.
     unreadable: list[Unreadable]
     against: Comparison | None
     # The rest need labels.
@@ -124,12 +124,12 @@ class Evaluation:
     top5_interval: Interval | None = None
     balanced_top1: float | None = None  # The mean of the classes' recalls.
     calibration_error: float | None = None
-    classes: list[ClassFigures] = field(default_factory=list)  # Those labelled or predicted.
-    confusions: list[Confusion] = field(default_factory=list)  # The commonest first.
+    classes: list[ClassFigures] = field(default_factory=list)  # Those labeled or predicted.
+    confusions: list[Confusion] = field(default_factory=list)  # The most common first.
     thresholds: list[Threshold] = field(default_factory=list)
     reliability: list[ConfidenceBin] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)  # The most confident first.
-    # With a sigmoid head. A class, above, is then a combination of tags.
+    # These are set for a sigmoid head. A class in the fields above is then a combination of tags.
     mean_average_precision: float | None = None
     tags: list[TagFigures] = field(default_factory=list)
     tag_thresholds: list[TagThreshold] = field(default_factory=list)

@@ -8,13 +8,13 @@ from typing import NamedTuple, Protocol
 from convserve.classes import ALL_CLASSES, WHITE_DOT, in_class_order
 from convserve.client import Client
 from convserve.errors import ConvserveError, InvalidImageError, ModelNotFoundError
-from convserve.evaluate.report import Ran
+from convserve.evaluate.report import EvaluatedModel
 from convserve.local import LocalModel
 from convserve.results import Prediction
 
 
-class Verdict(NamedTuple):
-    classes: tuple[int, ...]  # The best five.
+class Answer(NamedTuple):
+    classes: tuple[int, ...]  # The top five, most probable first.
     confidence: float
 
     @property
@@ -22,15 +22,15 @@ class Verdict(NamedTuple):
         return self.classes[0]
 
 
-class Judged(Protocol):
-    ran: Ran
+class Answerer(Protocol):
+    model: EvaluatedModel
     names: list[str]
 
-    def verdicts(self, paths: Iterable[Path]) -> Iterator[Verdict | InvalidImageError]: ...
+    def answers(self, paths: Iterable[Path]) -> Iterator[Answer | InvalidImageError]: ...
 
 
 class Subject:
-    """It keeps to the version that answered first, whatever a server loads meanwhile."""
+    """It keeps using the version that answered first, even if the server's default changes."""
 
     def __init__(
         self,
@@ -39,7 +39,8 @@ class Subject:
         version: int | None,
         timeout: float,
     ) -> None:
-        self._classifier, self._timeout = classifier, timeout
+        self._classifier = classifier
+        self._timeout = timeout
         first = classifier.classify(
             WHITE_DOT, model, version=version, top_k=ALL_CLASSES, timeout=timeout
         )
@@ -47,23 +48,23 @@ class Subject:
         listed = {(m.name, m.version): m for m in classifier.list_models(timeout=timeout)}
         if not (info := listed.get(key)):
             raise ModelNotFoundError(f"{first.model} v{first.version} was unloaded. Try again.")
-        self.ran = Ran(*key, first.precision, first.device, info.draft, info.head)
+        self.model = EvaluatedModel(*key, first.precision, first.device, info.draft, info.head)
         self.names = in_class_order((p.index, p.label) for p in first.predictions)
 
-    def verdicts(self, paths: Iterable[Path]) -> Iterator[Verdict | InvalidImageError]:
+    def answers(self, paths: Iterable[Path]) -> Iterator[Answer | InvalidImageError]:
         for ranked in self.rankings(paths, top_k=5):
             if isinstance(ranked, InvalidImageError):
                 yield ranked
             else:
-                yield Verdict(tuple(p.index for p in ranked), ranked[0].probability)
+                yield Answer(tuple(p.index for p in ranked), ranked[0].probability)
 
     def rankings(
         self, paths: Iterable[Path], top_k: int
     ) -> Iterator[list[Prediction] | InvalidImageError]:
         outcomes = self._classifier.classify_many(
             paths,
-            self.ran.name,
-            version=self.ran.version,
+            self.model.name,
+            version=self.model.version,
             top_k=top_k,
             timeout=self._timeout,
             return_exceptions=True,
@@ -71,7 +72,7 @@ class Subject:
         with contextlib.closing(outcomes):
             for outcome in outcomes:
                 if isinstance(outcome, InvalidImageError):
-                    yield InvalidImageError(str(outcome))  # Its traceback may hold the picture.
+                    yield InvalidImageError(str(outcome))  # A traceback could keep the image alive.
                 elif isinstance(outcome, ConvserveError):
                     raise outcome
                 else:
@@ -79,10 +80,10 @@ class Subject:
 
 
 def translation(theirs: Sequence[str], ours: Sequence[str]) -> list[int | None]:
-    """For each of another model's classes, which of ours it is.
+    """Maps each of another model's classes to the number of ours, or to None if we lack it.
 
-    Classes go by number unless the names show another order, since two sources may word the same
-    classes differently.
+    Classes are matched by number, because two sources may name the same class differently. They
+    are matched by name only if the counts differ or the names show a different order.
     """
     indices = {name: n for n, name in enumerate(ours)}
     if len(theirs) == len(ours) and all(

@@ -1,9 +1,9 @@
-"""Evaluating a model with a sigmoid head, which gives each picture any number of tags."""
+"""Evaluates a model with a sigmoid head, which gives each image any number of tags."""
 
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -11,17 +11,17 @@ from convserve.classes import ALL_CLASSES
 from convserve.errors import ConvserveError, InvalidImageError
 from convserve.evaluate import figures
 from convserve.evaluate.report import Evaluation, TagFigures, TagThreshold
-from convserve.evaluate.subject import Subject, Verdict
+from convserve.evaluate.subject import Answer, Subject
 from convserve_proto import TAG_THRESHOLD
 from convserve_proto.files.labelled import ImageSet
 
 _THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
-_Marks = list[tuple[float, bool]]  # A tag's probability in each picture, and whether it is there.
+_Marks = list[tuple[float, bool]]  # For each image, a tag's probability and its true presence.
 
 
 class _Combinations:
-    """Numbers the sets of tags as they turn up, so that each can be judged as a class is."""
+    """Numbers each set of tags when it first appears, so that it can be evaluated as a class."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -34,26 +34,27 @@ class _Combinations:
         return self._numbers[key]
 
 
-@dataclass
 class _Tagger:
-    subject: Subject
-    combinations: _Combinations
-    scores: dict[Path, Sequence[float]] = field(default_factory=dict)
+    """Presents a tagger as a classifier whose classes are combinations of tags."""
 
-    def __post_init__(self) -> None:
-        self.ran, self.names = self.subject.ran, self.combinations.names
+    def __init__(self, subject: Subject, combinations: _Combinations) -> None:
+        self._subject = subject
+        self._combinations = combinations
+        self.model = subject.model
+        self.names = combinations.names
+        self.scores: dict[Path, Sequence[float]] = {}
 
-    def verdicts(self, paths: Iterable[Path]) -> Iterator[Verdict | InvalidImageError]:
-        """Its confidence is that in its most doubtful tag."""
+    def answers(self, paths: Iterable[Path]) -> Iterator[Answer | InvalidImageError]:
+        """An answer's confidence is that of its least certain tag."""
         sent, kept = itertools.tee(paths)
-        for ranking, path in zip(self.subject.rankings(sent, ALL_CLASSES), kept, strict=True):
+        for ranking, path in zip(self._subject.rankings(sent, ALL_CLASSES), kept, strict=True):
             if isinstance(ranking, InvalidImageError):
                 yield ranking
                 continue
             scores = array("f", (p.probability for p in sorted(ranking, key=lambda p: p.index)))
             self.scores[path] = scores
             tags = (p.label for p in ranking if p.probability >= TAG_THRESHOLD)
-            yield Verdict((self.combinations.number(tags),), min(max(p, 1 - p) for p in scores))
+            yield Answer((self._combinations.number(tags),), min(max(p, 1 - p) for p in scores))
 
 
 def evaluate(
@@ -66,7 +67,8 @@ def evaluate(
     if other and set(other.names) != set(subject.names):
         raise ConvserveError("The two models' tags differ. Export them with the same --labels.")
     combinations = _Combinations()
-    ours, theirs = _Tagger(subject, combinations), other and _Tagger(other, combinations)
+    ours = _Tagger(subject, combinations)
+    theirs = _Tagger(other, combinations) if other else None
     classes = [combinations.number(subject.names[n] for n in tags) for tags in truth or ()]
     evaluation = figures.evaluate(images, classes or None, ours, theirs, track)
     if not truth:
@@ -78,7 +80,8 @@ def evaluate(
         for path, tags in zip(images.paths, truth, strict=True)
         if str(path) not in unreadable
     ]
-    per_tag, totals = [], {threshold: [0, 0, 0] for threshold in _THRESHOLDS}
+    per_tag = []
+    totals = {threshold: [0, 0, 0] for threshold in _THRESHOLDS}  # Sums of `_counts` over the tags.
     for n, name in enumerate(subject.names):
         marks = [(scores[n], n in tags) for scores, tags in cases]
         present, predicted, correct = _counts(marks, TAG_THRESHOLD)
@@ -105,7 +108,7 @@ def evaluate(
 
 
 def _counts(marks: _Marks, threshold: float) -> tuple[int, int, int]:
-    """How often the tag is there, how often it is predicted, and how often both."""
+    """Counts the images in which the tag is present, in which it is predicted, and both."""
     predicted = [present for score, present in marks if score >= threshold]
     return sum(present for _, present in marks), len(predicted), sum(predicted)
 

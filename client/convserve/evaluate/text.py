@@ -1,4 +1,4 @@
-"""An evaluation in words and cells, for the terminal and the HTML page alike."""
+"""The text and tables of an evaluation, which the terminal and the HTML page share."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,15 +19,15 @@ def subject(evaluation: Evaluation) -> str:
     origin = evaluation.labels_from
     labels = f"labels from {origin}" if origin else "no labels"
     return (
-        f"{evaluation.model} on {evaluation.images:,} pictures of {evaluation.data}, with {labels}."
+        f"{evaluation.model} on {evaluation.images:,} images in {evaluation.data}, with {labels}."
     )
 
 
 def headlines(evaluation: Evaluation) -> Iterator[str]:
     if evaluation.top1_interval and evaluation.tags:
         yield f"Mean average precision: {percent(evaluation.mean_average_precision)}"
-        yield f"Every tag right: {_with_interval(evaluation.top1, evaluation.top1_interval)}"
-        yield "Below, a class is a combination of tags, and top-1 means that every tag is right."
+        yield f"All tags correct: {_with_interval(evaluation.top1, evaluation.top1_interval)}"
+        yield "Below, a class is a combination of tags, and top-1 means that all tags are correct."
     elif evaluation.top1_interval and evaluation.top5_interval:
         yield f"Top-1: {_with_interval(evaluation.top1, evaluation.top1_interval)}"
         yield f"Top-5: {_with_interval(evaluation.top5, evaluation.top5_interval)}"
@@ -42,13 +42,16 @@ def comparison(against: Comparison) -> Iterator[str]:
             f"Top-1 is {100 * against.difference:+.1f} points from that model's "
             f"{percent(against.top1)} (95% interval: {low} to {high})"
         )
-        verdict = "The difference could be noise"
-        if against.significant:
-            verdict = f"It is {'better' if against.difference > 0 else 'worse'} by more than noise"
         yield (
-            f"{len(against.mended):,} mended and {len(against.broken):,} broken. {verdict} "
-            f"(McNemar's test, p = {against.p_value:.2g})."
+            f"Only this model is correct on {len(against.mended):,} of the images, and only the "
+            f"other on {len(against.broken):,}."
         )
+        verdict = "The difference is not statistically significant"
+        if against.significant:
+            verdict = (
+                f"This model is significantly {'better' if against.difference > 0 else 'worse'}"
+            )
+        yield f"{verdict} (McNemar's test, p = {against.p_value:.2g})."
     if not against.same_class_names:
         yield "The two models' class names differ."
 
@@ -56,12 +59,15 @@ def comparison(against: Comparison) -> Iterator[str]:
 def changes(against: Comparison) -> dict[str, list[Change]]:
     if against.top1 is None:
         return {"Different answers": against.changed}
-    return {"Broken": against.broken, "Mended": against.mended}
+    return {
+        "Only the other model is correct": against.broken,
+        "Only this model is correct": against.mended,
+    }
 
 
 def change_table(title: str, rows: Sequence[Change]) -> Table:
     cells = [(row.file, row.predicted, row.against) for row in rows]
-    return Table(title, ("File", "This model", "The other"), cells, text_columns=3)
+    return Table(title, ("File", "This model", "Other model"), cells, text_columns=3)
 
 
 def tag_tables(evaluation: Evaluation) -> tuple[Table, Table]:
@@ -73,9 +79,9 @@ def tag_tables(evaluation: Evaluation) -> tuple[Table, Table]:
         (f"{t.threshold:.0%}", percent(t.precision), percent(t.recall))
         for t in evaluation.tag_thresholds
     ]
-    columns = "Tag", "Pictures", "Precision", "Recall", "Average precision"
+    columns = "Tag", "Images", "Precision", "Recall", "Average precision"
     return (
-        Table("Tags, the most missed first", columns, tags),
+        Table("Tags, most often missed first", columns, tags),
         Table("All tags, by threshold", ("Threshold", "Precision", "Recall"), thresholds),
     )
 
@@ -88,13 +94,13 @@ def class_table(evaluation: Evaluation) -> Table:
         (c.label, f"{c.images:,}", f"{c.predicted:,}", percent(c.precision), percent(c.recall))
         for c in missed_first
     ]
-    columns = "Class", "Pictures", "Predicted", "Precision", "Recall"
-    return Table("Classes, the most missed first", columns, rows)
+    columns = "Class", "Images", "Predicted", "Precision", "Recall"
+    return Table("Classes, most often missed first", columns, rows)
 
 
 def confusion_table(evaluation: Evaluation) -> Table:
     rows = [(c.label, c.predicted, f"{c.images:,}") for c in evaluation.confusions]
-    return Table("Most confused", ("Class", "Taken for", "Pictures"), rows, text_columns=2)
+    return Table("Most often confused", ("Class", "Predicted as", "Images"), rows, text_columns=2)
 
 
 def threshold_table(evaluation: Evaluation) -> Table:
@@ -102,10 +108,12 @@ def threshold_table(evaluation: Evaluation) -> Table:
         (f"{t.confidence:.0%}", f"{t.images:,}", percent(t.kept), percent(t.top1))
         for t in evaluation.thresholds
     ]
-    columns = "Confidence of at least", "Pictures", "Share kept", "Top-1"
+    columns = "Confidence of at least", "Images", "Share kept", "Top-1"
     return Table("Keeping only confident answers", columns, rows)
 
 
 def unreadable_table(evaluation: Evaluation) -> Table:
     rows = [(each.file, each.error) for each in evaluation.unreadable]
-    return Table("Unreadable, and left out", ("File", "Error"), rows, text_columns=2)
+    return Table(
+        "Unreadable images, which are not counted", ("File", "Error"), rows, text_columns=2
+    )

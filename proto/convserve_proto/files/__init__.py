@@ -1,1 +1,1 @@
-"""Users' files that both sides read: credentials, folders of images, and labels."""
+"""Reads the user's credentials, image folders and labels, for both the client and the server."""

@@ -1,8 +1,8 @@
-"""Text in a CSV file, which a spreadsheet must not take for a formula."""
+"""Escapes text in a CSV file, so that a spreadsheet does not read it as a formula."""
 
 import re
 
-# An apostrophe in front of such text gets one too, so that `from_cell` can always undo it.
+# This also matches text that is already escaped, so that `from_cell` can always undo `to_cell`.
 _FORMULA = re.compile(r"'*(\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r\n])")
 
 
@@ -15,5 +15,5 @@ def from_cell(cell: str) -> str:
 
 
 def as_titles(row: list[str]) -> list[str]:
-    """A header's cells, without case or punctuation."""
+    """Returns a header's cells in lower case, with only their letters."""
     return [re.sub("[^a-z]", "", cell.lower()) for cell in row]

@@ -1,4 +1,4 @@
-"""A model's class names, from the files in which trainers keep them."""
+"""Reads a model's class names from the kinds of file that training tools write."""
 
 import ast
 import contextlib
@@ -13,7 +13,7 @@ from convserve_proto.files.cells import as_titles
 from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.text import lines_of, read_text
 
-# Where configuration files and models' metadata keep the names.
+# The keys under which configuration files and model metadata store the names.
 NAME_KEYS = ("id2label", "names", "label_names", "class_names", "classes", "labels")
 
 _FORMS = 'Write one name on each line, ["cat", "dog"], {"0": "cat", "1": "dog"} or {"cat": 0}.'
@@ -22,7 +22,7 @@ _NUMBERED = re.compile(r"([0-9]{1,9})(\s*[:,;=\t]\s*|[.)]\s+|\s+-\s+|\s+)(\S.*)"
 
 
 def read_class_names(path: Path) -> list[str]:
-    """In class order. A folder gives its subfolders, in torchvision's order."""
+    """Returns the names in class order. For a folder, they are its subfolders, in sorted order."""
     if path.is_dir():
         return sorted(entry.name for entry in path.glob("[!.]*") if entry.is_dir())
     return parse_class_names(read_text(path), path)
@@ -44,17 +44,17 @@ def parse_class_names(text: str, path: Path) -> list[str]:
 
 
 def _yaml(text: str, path: Path) -> object:
-    import yaml  # The client alone does not have it.
+    import yaml  # The base install does not include it.
 
     try:
-        return yaml.load(text, yaml.BaseLoader)  # All text, so that a class "no" is not False.
+        return yaml.load(text, yaml.BaseLoader)  # Only strings, so "no" does not become False.
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).split())
         raise DatasetError(f"{path} is not valid YAML ({cause}). {_FORMS}") from error
 
 
 def _literal(text: str, path: Path) -> object:
-    """JSON or Python, which is parsed and never run."""
+    """Parses JSON or a Python literal. It never runs any code."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -66,21 +66,21 @@ def _literal(text: str, path: Path) -> object:
 
 
 def names_in(content: object, path: Path) -> list[str]:
-    """From a list, a map either way round, or a configuration that holds one of those."""
+    """Accepts a list, a map between numbers and names, or a configuration that contains one."""
     if isinstance(content, dict):
         tables = (content[key] for key in NAME_KEYS if isinstance(content.get(key), dict | list))
         content = next(tables, content)
     if isinstance(content, dict):
         content = _from_map(content, path)
     if not isinstance(content, list | tuple) or not all(isinstance(n, str | int) for n in content):
-        raise DatasetError(f"{path} holds no class names. {_FORMS}")
+        raise DatasetError(f"{path} contains no class names. {_FORMS}")
     if "" in content:
         raise DatasetError(f"{path} has an empty name for class {content.index('')}. Fill it in.")
     return [str(name) for name in content]
 
 
 def _from_map(table: dict[object, object], path: Path) -> list[object] | None:
-    """A map such as {"10": 1} goes from names to numbers, as only its values are numbers."""
+    """A map such as {"10": 1} goes from names to numbers, because only its values are integers."""
     if all(
         isinstance(key, int) or (str(key).isdecimal() and not isinstance(value, int))
         for key, value in table.items()
@@ -100,18 +100,16 @@ def _from_map(table: dict[object, object], path: Path) -> list[object] | None:
 
 
 def _from_table(text: str, path: Path) -> list[str] | None:
-    """None unless a header, or a column that numbers the rows, shows where the names are."""
+    """Returns None unless a header, or a column of row numbers, shows where the names are."""
     for delimiter in "\t;,":
         try:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             rows = [[cell.strip() for cell in row] for row in reader]
         except csv.Error as error:
             raise DatasetError(f"{path} is not valid CSV ({error}). {_FORMS}") from error
-        # Titles may stand above the header.
-        rows = rows[
-            next((n for n, row in enumerate(rows[:10]) if row[1:] and _is_header(row)), 0) :
-        ]
-        rows = [row for row in rows if any(row)]
+        # A spreadsheet may have title rows above the header.
+        start = next((n for n, row in enumerate(rows[:10]) if row[1:] and _is_header(row)), 0)
+        rows = [row for row in rows[start:] if any(row)]
         if len({len(row) for row in rows}) == 1 and (len(rows[0]) > 1 or delimiter == ","):
             break
     else:
@@ -129,9 +127,11 @@ def _from_table(text: str, path: Path) -> list[str] | None:
     if not (named or numbers):
         return None
     if not numbers:
-        lines_of(text, path)  # It refuses a blank row, which could shift the names.
+        lines_of(text, path)  # Raises for a blank row, which could shift the names.
     if not named and len(others) > 1:
-        raise DatasetError(f"{path} has several columns. Add a header that calls one `name`.")
+        raise DatasetError(
+            f"{path} has several columns. Add a header row, with `name` above the class names."
+        )
     names = columns[(named or others)[0]]
     return _by_number(numbers, names) if numbers and numbers is not names else list(names)
 
@@ -141,12 +141,12 @@ def _is_header(row: list[str]) -> bool:
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
-    """Numbers in front are taken off only if they count the lines. "10 cents" stays whole."""
+    """Removes leading numbers only if they count the lines, so "10 cents" stays whole."""
     matches = [match.groups() for line in lines if (match := _NUMBERED.fullmatch(line))]
     if not lines or len(matches) < len(lines):
         return lines
     numbers, separators, names = zip(*matches, strict=True)
-    # Names hardly ever repeat, and units do, as in "0 stars", "1 star" and "2 stars".
+    # Names rarely repeat, but units do, as in "0 stars", "1 star" and "2 stars".
     if not _counts_rows(numbers) or len(set(names)) < 0.9 * len(names):
         return lines
     if min(map(int, numbers)) == 0 or all(separator.strip(" ") for separator in separators):
@@ -160,7 +160,7 @@ def _from_lines(lines: list[str], path: Path) -> list[str]:
 
 
 def _counts_rows(cells: Sequence[str]) -> bool:
-    """From 0 or from 1, in any order."""
+    """Whether the cells number the rows from 0 or from 1, in any order."""
     numbers = sorted(int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10)
     return numbers in ([*range(len(cells))], [*range(1, len(cells) + 1)])
 

@@ -1,9 +1,9 @@
-"""Why a user's file can't be used. Each message names the cause and the remedy."""
+"""Errors about the user's files. Each message names the cause and the remedy."""
 
 
 class DatasetError(ValueError):
-    """A folder of images or a file of labels."""
+    """A folder of images or a file of labels can't be used."""
 
 
 class CredentialsError(ValueError):
-    """Keys or certificates. The message never quotes them."""
+    """A key or certificate can't be used. The message never quotes its contents."""

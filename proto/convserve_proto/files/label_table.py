@@ -12,7 +12,7 @@ from convserve_proto.files.errors import DatasetError
 from convserve_proto.files.images import is_image_name
 from convserve_proto.files.text import read_text
 
-# Headers, without case or punctuation. Where a file has several, the earliest here is taken.
+# Column names, in lower case without punctuation. If a file has several, the first one here wins.
 _PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image", "imagename")
 _LABEL_HEADERS = ("label", "class", "classname", "category", "classindex", "classid", "target")
 _TITLE_ROWS = 10
@@ -34,7 +34,7 @@ class _Layout(NamedTuple):
 
 
 def read_label_table(file: Path) -> dict[Path, str]:
-    """Paths start at the file's folder or, as with train.csv and train/, at the one of its name."""
+    """Paths are relative to the file's folder, or to one named like it (train/ for train.csv)."""
     labels: dict[Path, str] = {}
     folder = None
     for line, name, label in _entries(file):
@@ -64,7 +64,7 @@ def _find(folder: Path, name: str) -> Path | None:
 
 
 def _entries(file: Path) -> Iterator[tuple[int, str, str]]:
-    """Each row's line number, path and label."""
+    """Yields each row's line number, path and label."""
     text = read_text(file)
     for delimiter in ",;\t":
         if layout := _layout(itertools.islice(_rows(text, delimiter, file), _TITLE_ROWS)):
@@ -78,8 +78,8 @@ def _entries(file: Path) -> Iterator[tuple[int, str, str]]:
         if row.line > layout.header_line:
             if any(row.cells[layout.width :]):
                 raise DatasetError(
-                    f"Line {row.line} of {file} has over {layout.width} cells. Put quotes around "
-                    f"a path or label that holds a {delimiter!r}."
+                    f"Line {row.line} of {file} has more than {layout.width} cells. Put quotes "
+                    f"around a path or label that contains a {delimiter!r}."
                 )
             yield row.line, row.cell(layout.path), row.cell(layout.label)
 
@@ -92,12 +92,12 @@ def _rows(text: str, delimiter: str, file: Path) -> Iterator[_Row]:
                 yield _Row(reader.line_num, cells)
     except csv.Error as error:
         raise DatasetError(
-            f"Line {reader.line_num} of {file} is not CSV ({error}). Look for an unclosed quote."
+            f"Line {reader.line_num} of {file} is not valid CSV ({error}). Check its quotes."
         ) from error
 
 
 def _layout(rows: Iterator[_Row]) -> _Layout | None:
-    """From the header or, if a row with an image comes first, from that row's two cells."""
+    """Finds the columns from the header or, without one, from the first row that names an image."""
     for line, cells in rows:
         names = as_titles(cells)
         path, label = (

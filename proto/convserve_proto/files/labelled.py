@@ -1,4 +1,4 @@
-"""Images with their labels, read in one way by `evaluate`, `bench` and `export --calibrate`."""
+"""Reads images with their labels, for `evaluate`, `bench` and `export --calibrate`."""
 
 import os
 import re
@@ -14,21 +14,21 @@ from convserve_proto.files.label_table import read_label_table
 from convserve_proto.files.text import lines_of, read_text
 
 _TABLE, _LIST = "labels.csv", "labels.txt"
-_REMEDY = f"Put each class in a subfolder of its name, or add a {_TABLE} of path and label."
+_REMEDY = f"Use one subfolder for each class, or add a {_TABLE} with each path and label."
 
 
 @dataclass(frozen=True)
 class ImageSet:
     place: Path  # As the user gave it.
     paths: list[Path]
-    # As they are written. With no file they are subfolders' names, and empty outside of those.
+    # As the label file has them. Without one, each is the image's subfolder, or "" if it has none.
     labels: list[str]
     label_file: Path | None
 
     def classes(self, names: Sequence[str] | None) -> list[int]:
-        """Each image's class, among a model's `names`, or by number alone if those are not known.
+        """Returns each image's class number. Without `names`, the labels must be numbers.
 
-        Raises DatasetError unless every image has one.
+        Raises DatasetError unless every image has exactly one of the model's classes.
         """
         if not any(self.labels):
             raise DatasetError(f"The images in {self.place} have no labels. {_REMEDY}")
@@ -44,16 +44,16 @@ class ImageSet:
         return [table[label] for label in self.labels]
 
     def tags(self, names: Sequence[str]) -> list[frozenset[int]]:
-        """Each image's classes, for a model with a sigmoid head. Raises DatasetError as above."""
+        """Returns each image's classes for a model with a sigmoid head, or raises DatasetError."""
         self._check_in_subfolders()
-        if len(names) == 1:  # One of two labels means yes.
+        if len(names) == 1:  # A binary classifier: one label means yes, and the other no.
             found = set(map(_composed, self.labels))
             yes = "1" if found <= {"0", "1"} else _composed(names[0])
             if len(found - {yes}) > 1:
+                listed = ", ".join(map(repr, sorted(found)))[:200]
                 raise DatasetError(
-                    f"The model says whether a picture is {names[0]!r}, and the labels in "
-                    f"{self.place} are {str(sorted(found))[:200]}. Use that name and one other, "
-                    "or 1 and 0."
+                    f"The model predicts whether an image is {names[0]!r}, but the labels in "
+                    f"{self.place} are {listed}. Use that name and one other, or 1 and 0."
                 )
             return [frozenset([0] * (_composed(label) == yes)) for label in self.labels]
         split = [_split(label, names) for label in self.labels]
@@ -63,18 +63,21 @@ class ImageSet:
     def _check_in_subfolders(self) -> None:
         if not (self.label_file or all(self.labels)):
             stray = self.paths[self.labels.index("")]
-            raise DatasetError(f"{stray} is in no subfolder, so it has no label. {_REMEDY}")
+            raise DatasetError(f"{stray} is not in a subfolder, so it has no label. {_REMEDY}")
 
     def _table(self, written: Sequence[str], names: Sequence[str] | None) -> dict[str, int]:
-        labels, known = dict.fromkeys(written), [_composed(name) for name in names or ()]
-        indices, counts = {name: n for n, name in enumerate(known)}, Counter(known)
+        """Maps each label to its class number."""
+        labels = dict.fromkeys(written)
+        known = [_composed(name) for name in names or ()]
+        indices = {name: n for n, name in enumerate(known)}
+        counts = Counter(known)
         by_name = {label: indices[key] for label in labels if (key := _composed(label)) in indices}
         by_number = {
             label: int(label)
             for label in labels
             if label.isdecimal() and len(label) < 10 and (not names or int(label) < len(names))
         }
-        # Where classes are named by other numbers, labels are all names or else all numbers.
+        # If class names are themselves numbers, the labels must be all names or all class numbers.
         if len(by_name) < len(labels) and len(by_number) == len(labels):
             return by_number
         table = by_name if any(map(str.isdecimal, known)) else by_number | by_name
@@ -97,7 +100,7 @@ def read_image_set(place: Path) -> ImageSet:
     """`place` is a folder of images, or a CSV file that lists them."""
     if not place.is_dir():
         if place.suffix.lower() not in (".csv", ".tsv"):
-            raise DatasetError(f"{place} is not a folder of images, or a .csv of path and label.")
+            raise DatasetError(f"{place} is neither a folder of images nor a CSV file of labels.")
         table = read_label_table(place)
         return ImageSet(place, [*table], [*table.values()], place)
 
@@ -108,15 +111,15 @@ def read_image_set(place: Path) -> ImageSet:
         if left_out := [path for path in paths if os.path.realpath(path) not in listed]:
             raise DatasetError(
                 f"{file} has no line for {len(left_out):,} of the images, such as {left_out[0]}. "
-                "Add them or, to use only those listed, give that file in place of the folder."
+                "Add them or, to use only those listed, give that file instead of the folder."
             )
         return ImageSet(place, [*table], [*table.values()], file)
     if (file := place / _LIST).exists():
         if len(labels := lines_of(read_text(file), file)) != len(paths):
             raise DatasetError(
                 f"{file} has {len(labels)} labels for {len(paths)} images. It needs one line for "
-                f"each image, in the order of their sorted paths. Or use a {_TABLE} of path and "
-                "label, in any order."
+                f"each image, in the order of their sorted paths. Or use a {_TABLE} with each path "
+                "and label, in any order."
             )
         return ImageSet(place, paths, labels, file)
     depth = len(place.parts)
@@ -125,19 +128,19 @@ def read_image_set(place: Path) -> ImageSet:
 
 
 def _split(label: str, names: Sequence[str]) -> list[str]:
-    """The tags in a label, unless the whole of it is a class's name."""
+    """Splits a label into its tags, unless the whole label is a class name."""
     tags = [tag for part in re.split("[;|]", label) if (tag := part.strip())]
     return [label] if len(tags) > 1 and label in names else tags
 
 
 def _composed(text: str) -> str:
-    """macOS stores the accents in a folder's name apart from their letters."""
+    """Normalizes accents, which macOS stores separately from their letters in folder names."""
     return unicodedata.normalize("NFC", text)
 
 
 def _not_among(names: Sequence[str] | None) -> str:
     if not names:
-        return "and this protocol gives no class names. Label the images by class number."
+        return "but this protocol provides no class names. Label the images by class number."
     examples = ", ".join(map(repr, names[:3]))
     return (
         f"which is not one of the model's classes. Use their names, such as {examples}, or their "

@@ -18,7 +18,7 @@ def read_text(path: Path) -> str:
 
 
 def lines_of(text: str, path: Path) -> list[str]:
-    """Blank lines at either end are dropped. One in between could shift labels, and is refused."""
+    """Drops blank lines at either end. One in between is an error, as it could shift the labels."""
     lines = [line.strip() for line in text.split("\n")]
     filled = [n for n, line in enumerate(lines) if line]
     for n, following in pairwise(filled):
