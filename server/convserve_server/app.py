@@ -1,4 +1,4 @@
-"""The server's life: take the ports, load the models, serve until told to stop, and drain."""
+"""The server's lifecycle: open the ports, load the models, serve until told to stop, and drain."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5
 _LAST_SECONDS = 0.5
-_OBJECTS_PER_COLLECTION = 10_000  # With the usual 700, it goes over calls that are still under way.
+_OBJECTS_PER_COLLECTION = 10_000  # With the default 700, it scans calls still in progress.
 
 
 def serve(settings: Settings, devices: type[Devices] = Devices) -> None:
@@ -69,12 +69,12 @@ class _App:
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, serving.cancel)
         loop.add_signal_handler(
-            signal.SIGHUP, log.info, "SIGHUP is not needed: changed files are read by themselves."
+            signal.SIGHUP, log.info, "Ignored SIGHUP. Changed files are reloaded automatically."
         )
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await serving
-            log.info("Stopping, once the calls in progress are answered.", extra={"event": "drain"})
+            log.info("Stopping after the calls in progress are answered.", extra={"event": "drain"})
             self._stopping.set()
             if self._service.ready:
                 await self._set_ready(False)
@@ -96,7 +96,7 @@ class _App:
                 self._service.open(repository)
                 await self._set_ready(bool(repository.models))
                 if not repository.models:
-                    log.warning("The watched folders hold no model, so the server is not ready.")
+                    log.warning("The watched folders contain no model, so the server is not ready.")
                 elif not announced:
                     announced = True
                     self._announce()
@@ -113,7 +113,7 @@ class _App:
         )
 
     async def _reread_credentials(self) -> None:
-        """Apart from the models, so that a key can be revoked while one is loading."""
+        """It runs apart from the loader, so that a key can be revoked while one is loading."""
         while self._settings.api_key_file or self._settings.tls_cert:
             await asyncio.sleep(_WATCH_SECONDS)
             await asyncio.to_thread(self._security.refresh)
@@ -131,7 +131,7 @@ class _App:
         await self._set_ready(False)
         seconds = 1 if self._service.failure else self._settings.drain_timeout
         await asyncio.gather(self._grpc.stop(seconds), self._http.stop(seconds))
-        # gRPC's tasks for the last calls outlive `stop`, and print a traceback if cancelled.
+        # gRPC's tasks for the last calls outlive `stop`, and print a traceback if canceled.
         if stragglers := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(stragglers, timeout=_LAST_SECONDS)
         workers = asyncio.create_task(asyncio.to_thread(self._batcher.close, _LAST_SECONDS))

@@ -1,14 +1,14 @@
-"""The server's failures, free of any transport. Their messages are safe to send to callers."""
+"""The server's errors, independent of any transport. Their messages are safe to show callers."""
 
 
 class ServeError(Exception):
-    """The server can't start as it was asked to, or can't go on."""
+    """The server can't start with these settings, or can't continue."""
 
 
 class RequestError(Exception):
     """A request, or one of its images, has no answer."""
 
-    status: str  # What logs and metrics call it, and what each transport finds its code by.
+    status: str  # Its name in logs and metrics. Each transport maps it to a status code.
 
 
 class InvalidRequestError(RequestError):
@@ -47,7 +47,7 @@ class InternalError(RequestError):
     status = "INTERNAL"
 
     def __init__(self) -> None:
-        super().__init__("The server failed while classifying the image. Its log has the cause.")
+        super().__init__("The server failed while classifying the image. See the server's log.")
 
 
 def drop_frames(error: BaseException) -> None:

@@ -13,12 +13,12 @@ class Settings:
     models: Sequence[str]
     host: str
     port: int
-    http_port: int | None  # None is the usual port or, if that is taken, a free one.
+    http_port: int | None  # None means the default port or, if that is taken, a free one.
     device: str  # auto, cpu, cuda or cuda:N.
     precision: str
     cuda_fast_path: bool
     max_queue: int
-    max_memory: int | None  # Bytes. None is the usual bound.
+    max_memory: int | None  # Bytes. None means the default bound.
     drain_delay: float
     drain_timeout: float
     tls_cert: Path | None
@@ -30,8 +30,8 @@ class Settings:
     log_requests: bool
 
     # The command has no options for these.
-    usual_http_port: int = DEFAULT_HTTP_PORT
-    # Clients then look the name up again, and so find new replicas. Calls under way go on.
+    default_http_port: int = DEFAULT_HTTP_PORT
+    # Clients then look the name up again, and so find new replicas. Calls in progress continue.
     max_connection_seconds: float = 60
-    audit_share: float = 0.01  # Of a draft's answers, which the real network then checks.
+    audit_share: float = 0.01  # The share of a draft's answers that the main network checks.
     stuck_seconds: float = 300  # A batch that runs for longer ends the server.

@@ -81,3 +81,18 @@ def test_senders_take_turns():
     work.gate.set()
     batcher.close()
     assert [work.next()[0] for _ in range(4)] == [[2, 3], ["lone", 4], [5, 6], [7]]
+
+
+def test_the_batch_worth_another_worker_follows_the_usual_cost_of_an_item():
+    lane = Lane(print, max_batch=32)
+    for _ in range(100):
+        lane.record(8, 0.0016)
+    assert lane.worthwhile_batch == 25
+    for _ in range(10):  # Small batches that had to wait for a core.
+        lane.record(2, 0.004)
+    assert lane.worthwhile_batch >= 24
+    for _ in range(100):  # Large photos.
+        lane.record(1, 0.05)
+    for _ in range(3):  # Files that are not images.
+        lane.record(1, 0.00001)
+    assert lane.worthwhile_batch == 1

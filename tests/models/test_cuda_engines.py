@@ -54,7 +54,7 @@ def on(stage, network):
 def best(predictor, inputs):
     outcomes = predictor.predict(inputs, [1] * len(inputs))
     return [
-        o.classes[0] if isinstance(o, Answer) else "cut short" in str(o) and None for o in outcomes
+        o.classes[0] if isinstance(o, Answer) else "truncated" in str(o) and None for o in outcomes
     ]
 
 

@@ -90,5 +90,5 @@ def test_a_jpeg_that_lost_pixels_is_refused(whole, kept, padding):
 
 
 def test_a_progressive_jpeg_that_lost_a_whole_scan_is_refused():
-    with pytest.raises(ImageError, match="cut short"):
+    with pytest.raises(ImageError, match="truncated"):
         pixels(JPEGS[2].rpartition(b"\xff\xda")[0])

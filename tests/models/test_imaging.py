@@ -189,8 +189,8 @@ def test_extreme_shapes(size, preset):
             for kind in ("HEIF", "AVIF", "WEBP", "GIF", "BMP")
         ),
         (encode(cat, "JPEG", progressive=True) + b"\xff\xda\0" * 100, "100 scans"),
-        (encode(cat, "JPEG")[:6000], "cut short"),
-        (encode(cat)[:60_000], "cut short"),
+        (encode(cat, "JPEG")[:6000], "truncated"),
+        (encode(cat)[:60_000], "truncated"),
         (png_claiming(12_000, 12_000), "too large"),
         (png_claiming(60_000, 60_000), "too large"),
         (png_claiming(1, 100_000), "too large"),

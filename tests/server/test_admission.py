@@ -54,14 +54,14 @@ def test_a_stream_waits_for_its_own_work_alone_and_a_cancelled_wait_holds_nothin
     asyncio.run(asyncio.wait_for(scenario(), 10))
 
 
-def test_growth_that_shedding_does_not_cure_is_put_down_to_the_models(monkeypatch):
-    """Or streams that reconnect would be shed for ever."""
-    monkeypatch.setattr(memory, "_SETTLE_SECONDS", 0.3)
+def test_growth_that_shedding_does_not_cure_is_attributed_to_the_models(monkeypatch):
+    """Otherwise streams that reconnect would be shed forever."""
+    monkeypatch.setattr(memory, "_SETTLE_TICKS", 15)
     monkeypatch.setattr(memory, "return_free_memory", lambda: None)
     monkeypatch.setattr(PROCESS_BUDGET, "total", PROCESS_BUDGET.total)
 
     async def scenario():
-        watch, shed = memory.Memory(100_000_000), []
+        watch, shed = memory.Memory(100_000_000, lambda: 0), []
 
         async def stream():
             while True:
@@ -75,3 +75,27 @@ def test_growth_that_shedding_does_not_cure_is_put_down_to_the_models(monkeypatc
         assert shed
 
     asyncio.run(asyncio.wait_for(scenario(), 20))
+
+
+def test_a_later_flood_is_shed_like_the_first(monkeypatch):
+    """The quiet time between them must not count as growth that shedding did not cure."""
+    resident = [0]
+    monkeypatch.setattr(memory, "_SETTLE_TICKS", 5)
+    monkeypatch.setattr(memory, "return_free_memory", lambda: None)
+    monkeypatch.setattr(memory.Memory, "_resident", lambda _: resident[0])
+    monkeypatch.setattr(PROCESS_BUDGET, "total", PROCESS_BUDGET.total)
+
+    async def flood(watch):
+        shed = asyncio.Event()
+        with memory.Upload(watch, shed.set), memory.Upload(watch, shed.set):
+            resident[0] = 50_000_000
+            await shed.wait()
+        resident[0] = 20_000_000
+
+    async def scenario():
+        watch = memory.Memory(100_000_000, lambda: 0)
+        for _ in range(3):
+            await flood(watch)
+            await asyncio.sleep(0.3)
+
+    asyncio.run(asyncio.wait_for(scenario(), 10))

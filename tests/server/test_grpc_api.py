@@ -84,7 +84,7 @@ def test_top_k_past_the_classes_gives_them_all(stub):
         (one(b"text"), Status.INVALID_ARGUMENT, "not a JPEG"),
         (pb.ClassifyRequest(query=QUERY), Status.INVALID_ARGUMENT, "empty"),
         (one(shade(1), pb.Query(model="x" * 100_000)), Status.NOT_FOUND, "lenet5, shades"),
-        (one(shade(1), pb.Query()), Status.NOT_FOUND, "No model was named"),
+        (one(shade(1), pb.Query()), Status.NOT_FOUND, "The request names no model"),
         (one(shade(1), pb.Query(model="shades", version=2)), Status.NOT_FOUND, "no version 2"),
     ],
 )

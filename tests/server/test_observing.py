@@ -11,7 +11,7 @@ from PIL import Image
 from convserve import Client, ConvserveError
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
-from convserve_server.telemetry import metrics
+from convserve_server.telemetry import series
 from convserve_server.telemetry.counts import ModelCounts
 from support import CAT, SERVER_ENV, convserve, encode, serving, shade
 
@@ -88,7 +88,7 @@ def test_classes_and_old_versions_make_a_bounded_number_of_series():
     for version in range(1, 31):
         counts = ModelCounts("many", version, [*map(str, range(1000))], "softmax", False)
         counts.batch(answers, (0, 0, 0), images=True)
-        metrics.forget_old_versions({counts.version})
+        series.forget_old_versions({counts.series})
     text = prometheus_client.generate_latest().decode()
     assert text.count("convserve_predictions_total{") == 11 * 201
     assert '{label="(other)",model="many",version="30"} 800' in text

@@ -122,7 +122,7 @@ def test_the_classification_extension_beside_a_plain_output(triton):
         ("input", TENSOR.transpose(0, 2, 3, 1), r"FP32 \[N, 3, 16, 16\]"),
         ("input", TENSOR.astype(np.float64), "FP64.*takes exactly one input"),
         ("input", TENSOR[0], "takes exactly one input"),
-        ("data", TENSOR, "'data' is"),
+        ("data", TENSOR, "'data' has the type"),
         ("image", files(shade(1), b"text"), "Image 1: The data is not a JPEG"),
         ("image", files(*[b""] * 1025), "limit is 1024"),
     ],
@@ -218,7 +218,7 @@ def test_tensors_run_in_the_served_precision_from_the_bundle_that_was_loaded(tmp
         assert response.parameters["precision"].string_param == "int8"
         (tmp_path / "gone/model.int8.weights").write_bytes(b"overwritten")
         with pytest.raises(
-            InferenceServerException, match="can't be loaded for tensors"
+            InferenceServerException, match="could not be loaded for tensor input"
         ) as failure:
             triton.infer("input", TENSOR, model="gone")
         assert str(tmp_path) not in str(failure.value)

@@ -71,7 +71,7 @@ def test_it_classifies_and_keeps_text_as_text(page, shades_bundle, lenet_bundle,
         assert (page.locator("img").count(), page.title()) == (2, "convserve")
 
         enter_key(page, "\N{LEFT SINGLE QUOTATION MARK}key")
-        expect(page.get_by_role("alert")).to_contain_text("not one of this server's")
+        expect(page.get_by_role("alert")).to_contain_text("not valid for this server")
         expect(page.locator(".label")).to_have_count(0)
         enter_key(page, "key")
         expect_best(page, markup)  # The choice of model has stayed.

@@ -38,7 +38,7 @@ def test_a_new_version_waits_to_be_promoted_and_can_be_rolled_back(model):
         eventually(lambda: default() == 1)
 
         (model / "promoted").write_text("two")
-        eventually(lambda: "holds no version number" in server.log)
+        eventually(lambda: "does not contain a version number" in server.log)
         assert default() == 1
         (model / "promoted").unlink()
         eventually(lambda: default() == 2)

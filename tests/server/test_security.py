@@ -154,7 +154,7 @@ def test_unusable_settings_stop_the_server(shades_bundle, files):
     def refused(cause, *options, **env):
         assert_refused(convserve("serve", shades_bundle, *options, env=SERVER_ENV | env), cause)
 
-    refused("holds no API key", CONVSERVE_API_KEY="")
+    refused("contains no API key", CONVSERVE_API_KEY="")
     refused("Give both", "--tls-cert", files / "server.pem")
     refused("its own", "--tls-cert", files / "server.pem", "--tls-key", files / "client.key")
     refused("needs --tls-cert", "--tls-client-ca", files / "ca.pem")
@@ -212,7 +212,7 @@ def test_keys_and_certificates_are_read_again(shades_bundle, files, tmp_path):
         server.process.send_signal(signal.SIGHUP)
         with pytest.raises(AuthenticationError):
             collections.deque(stream, 0)
-        eventually(lambda: "Read the certificates again" in server.log)
+        eventually(lambda: "Reloaded the certificates" in server.log)
 
         renewed = tls(files, ca="foreign-ca")
         assert server.http("/readyz", tls=renewed.context())[0] == 200

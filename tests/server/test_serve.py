@@ -83,12 +83,12 @@ def test_a_second_server_does_not_share_the_port(server, shades_bundle):
         assert process.stderr.count("\n") == 1
 
 
-def test_the_usual_http_port_being_taken_stops_no_grpc_server(server, shades_bundle):
+def test_the_default_http_port_being_taken_stops_no_grpc_server(server, shades_bundle):
     port = server.url.rpartition(":")[2]
     with serving(
-        shades_bundle, env={"CONVSERVE_HTTP_PORT": ""}, usual_http_port=int(port)
+        shades_bundle, env={"CONVSERVE_HTTP_PORT": ""}, default_http_port=int(port)
     ) as second:
-        assert f"Port {port} is taken" in second.log
+        assert f"Port {port} is in use" in second.log
         assert second.http("/v1/models")[1]["models"][0]["name"] == "shades"
 
 
@@ -118,7 +118,7 @@ def test_a_failed_run_ends_the_server_only_if_known_answers_fail_too(shades_bund
         serving(shades_bundle, fault="Breaks" if lasting else "FailsOnce") as server,
         Client(server.target) as client,
     ):
-        with pytest.raises(ConvserveError, match="Its log has the cause") as failure:
+        with pytest.raises(ConvserveError, match="See the server's log") as failure:
             client.classify(shade(63))
         assert "secret" not in str(failure.value)
         if lasting:
@@ -154,9 +154,10 @@ def test_a_dead_or_stuck_worker_ends_the_server(shades_bundle, fault, cause):
 def test_a_cache_entry_that_lacks_a_file_is_exported_again(lenet_bundle, bundle_cache):
     entry = shutil.copytree(lenet_bundle, cache_folder(ZOO["lenet5"]), dirs_exist_ok=True)
     (entry / "model.weights").unlink()
-    (left := bundle_cache / ".partial-killed").mkdir()
+    (left := bundle_cache / f".partial-{'5e' * 16}").mkdir()
+    (users_own := bundle_cache / ".partial-results").mkdir()
     with serving("lenet5") as server:
-        assert "is not whole" in server.log
+        assert "is damaged" in server.log
     assert ((entry / "model.weights").exists(), left.exists()) == (True, False)
 
 

@@ -50,7 +50,7 @@ def test_versions_come_and_go_under_load(repository, shades_bundle):
             eventually(lambda: loaded(client) == [("reds", 2)])
         assert (versions[0], versions[-1]) == (1, 2)
         assert server.metric("convserve_model_info") == 1
-        with pytest.raises(ModelNotFoundError, match="It has: 2"):
+        with pytest.raises(ModelNotFoundError, match="Its versions are: 2"):
             client.classify(shade(1), "reds", version=1)
 
 

@@ -68,7 +68,7 @@ def prepare(source: ImageSource, recipe: Preprocessing) -> Pixels:
 
 
 def preview(source: ImageSource, recipe: Preprocessing) -> bytes:
-    """The network's input before it is normalised, as a PNG file."""
+    """The network's input before it is normalized, as a PNG file."""
     pixels = prepare(source, recipe)
     Image.fromarray(pixels[..., 0] if recipe.channels == 1 else pixels).save(
         file := io.BytesIO(), "PNG"

@@ -65,7 +65,8 @@ class DecodingBudget:
         if size > self.total:
             raise ImageError(
                 f"The image is too large: decoding it would take {size / 1e6:,.0f} MB, and the "
-                f"server's --max-memory leaves {self.total / 1e6:,.0f} MB. Scale it down."
+                f"server's --max-memory leaves {self.total / 1e6:,.0f} MB for that. Scale it down, "
+                "or raise --max-memory."
             )
         with self._turn, self._changed:
             self._changed.wait_for(lambda: self.held + size <= self.total)

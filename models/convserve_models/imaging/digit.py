@@ -1,6 +1,6 @@
 """Making a digit as people supply it look like one of MNIST's.
 
-MNIST's digits are light on black, scaled to fit a 20-pixel box, and centred by mass. Training
+MNIST's digits are light on black, scaled to fit a 20-pixel box, and centered by mass. Training
 goes through this code too, so a change here calls for new LeNet-5 weights.
 
 Digits are so small that calling numpy costs more than its work, so each step takes a whole stack
@@ -40,13 +40,13 @@ def frame_digits(pages: Sequence[Pixels], recipe: Preprocessing) -> Pixels:
     for number, page in enumerate(pages):
         by_shape[page.shape].append(number)
     for numbers in by_shape.values():
-        grey = np.array([pages[number] for number in numbers], np.float32)[..., 0]
-        frames[numbers, ..., 0] = _frame(grey, recipe.height, recipe.width)
+        gray = np.array([pages[number] for number in numbers], np.float32)[..., 0]
+        frames[numbers, ..., 0] = _frame(gray, recipe.height, recipe.width)
     return frames
 
 
-def _frame(grey: Array, height: int, width: int) -> Array:
-    ink = _ink(grey)
+def _frame(gray: Array, height: int, width: int) -> Array:
+    ink = _ink(gray)
     solid = (ink > _INK_THRESHOLD * _peaks(ink)).astype(np.float32)
     (top, rows), (left, columns) = _extent(_row_sums(solid)), _extent(_column_sums(solid))
     box = round(min(height, width) * _BOX_SHARE)
@@ -57,11 +57,11 @@ def _frame(grey: Array, height: int, width: int) -> Array:
     # Scaling down fades a thin pen's strokes, so the contrast is restored afterwards.
     digits *= 255 / np.maximum(_peaks(digits), 1)
 
-    frames = np.zeros((len(grey), height + box, width + box), np.uint8)
+    frames = np.zeros((len(gray), height + box, width + box), np.uint8)
     boxes = np.lib.stride_tricks.sliding_window_view(frames, (box, box), (1, 2), writeable=True)
-    tops = _centred(_row_sums(digits), new_rows, height)
-    lefts = _centred(_column_sums(digits), new_columns, width)
-    boxes[np.arange(len(grey)), tops, lefts] = digits + 0.5
+    tops = _centered(_row_sums(digits), new_rows, height)
+    lefts = _centered(_column_sums(digits), new_columns, width)
+    boxes[np.arange(len(gray)), tops, lefts] = digits + 0.5
     return frames[:, :height, :width]
 
 
@@ -77,12 +77,12 @@ def _column_sums(stack: Array) -> Array:
     return np.ones(stack.shape[1], np.float32) @ stack
 
 
-def _ink(grey: Array) -> Array:
+def _ink(gray: Array) -> Array:
     """How far each pixel stands out from the paper, whichever of the two is the lighter."""
-    border = np.sort(np.concatenate([grey[:, 0], grey[:, -1], grey[..., 0], grey[..., -1]], axis=1))
+    border = np.sort(np.concatenate([gray[:, 0], gray[:, -1], gray[..., 0], gray[..., -1]], axis=1))
     middle = border.shape[1] // 2
-    contrast = grey - ((border[:, middle - 1] + border[:, middle]) / 2).reshape(-1, 1, 1)
-    if min(grey.shape[1:]) >= _PHOTO_SIDE:
+    contrast = gray - ((border[:, middle - 1] + border[:, middle]) / 2).reshape(-1, 1, 1)
+    if min(gray.shape[1:]) >= _PHOTO_SIDE:
         contrast -= [_shading(page) for page in contrast]
     contrast *= np.copysign(1, _peaks(contrast) - _peaks(-contrast))
     return np.asarray(np.maximum(contrast, 0))
@@ -136,10 +136,10 @@ def _resampler(
     return weights, size
 
 
-def _centred(profiles: Array, lengths: Array, side: int) -> Array:
-    """The offsets that put each profile's centre of mass in the middle of the frame."""
+def _centered(profiles: Array, lengths: Array, side: int) -> Array:
+    """The offsets that put each profile's center of mass in the middle of the frame."""
     moments = (profiles * np.arange(profiles.shape[1])).sum(axis=1)
-    centres = moments / np.maximum(profiles.sum(axis=1), 1)
+    centers = moments / np.maximum(profiles.sum(axis=1), 1)
     # The nudge settles a symmetric digit, which is half-way between two offsets, on one of them.
-    offsets = np.rint((side - 1) / 2 + 1e-3 - centres).astype(np.intp)
+    offsets = np.rint((side - 1) / 2 + 1e-3 - centers).astype(np.intp)
     return np.asarray(np.minimum(np.maximum(offsets, 0), side - lengths))

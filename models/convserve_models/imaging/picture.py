@@ -1,4 +1,4 @@
-"""Decoding: libjpeg-turbo for sound JPEGs, and Pillow for everything else."""
+"""Decoding: libjpeg-turbo for well-formed JPEGs, and Pillow for everything else."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _JPEG_COST, _PLAIN_COST, _MOST_COST = 6.5, 8.5, 13.6
 MAX_DECODING_BYTES = round(MAX_PIXELS * _MOST_COST)
 _MAX_COPIED_PIXELS = 4_000_000
 _MAX_PIXELS_UNDER_GIL = 25_000_000
-_LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: scale it down."
+_LIMITS = f"The limits are {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} per side. Scale it down."
 _MAX_SCANS = 100  # Encoders write about 10. Each takes a few bytes, and a pass over every pixel.
 
 _DEEP_JPEG_FRAME = re.compile(rb"\xff[\xc1-\xc3\xc9-\xcb]\0[\x0b\x11\x14]([\x09-\x10])")
@@ -106,7 +106,7 @@ def decode_here(source: bytes, channels: int, reduction: int) -> Pixels:
 
 
 def open_plain_jpeg(source: bytes) -> Picture | None:
-    """Only a whole, baseline, grey or YCbCr JPEG: one on which any two decoders agree."""
+    """Only a whole, baseline, gray or YCbCr JPEG: one on which any two decoders agree."""
     if not (source.startswith(b"\xff\xd8") and source.endswith(b"\xff\xd9")):
         return None
     image = _read_header(source)
@@ -139,7 +139,7 @@ def _jpeg_picture(source: bytes, image: Image.Image, channels: int, reserve: Res
         reserve(round(whole * _MOST_COST))
         try:
             if ends_in_padding(source):  # Pillow would take it for pixels.
-                raise ImageError("The image is damaged or cut short: the JPEG ends too soon.")
+                raise ImageError("The image is damaged or truncated: the JPEG ends too soon.")
             with _explained(source):
                 return _pillow_picture(visible(image, channels), _UPRIGHT).decode(reduction)
         except ImageError:
@@ -171,7 +171,7 @@ def _check_size(width: int, height: int) -> None:
 def _raw_picture(raw: RawImage, channels: int, reserve: Reserve) -> Picture:
     if raw.channels not in MODES:
         raise ImageError(
-            f"Raw pixels have 1 (grey), 3 (RGB) or 4 (RGBA) channels, not {raw.channels}."
+            f"Raw pixels must have 1 (gray), 3 (RGB) or 4 (RGBA) channels, not {raw.channels}."
         )
     _check_size(raw.width, raw.height)
     expected = raw.height * raw.width * raw.channels
@@ -211,7 +211,7 @@ def _explained(data: bytes) -> Iterator[None]:
         raise ImageError(_why_unidentified(data)) from error
     except Exception as error:
         raise ImageError(
-            f"The image is damaged or cut short: {str(error).strip()[:200]}."
+            f"The image is damaged or truncated: {str(error).strip()[:200]}."
         ) from error
 
 
@@ -221,7 +221,7 @@ def _why_unidentified(data: bytes) -> str:
     if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
         return (
             "The TIFF is damaged, or has a layout that can't be read, such as floating-point "
-            "samples or 12-bit colour. Save it with 8 or 16 unsigned bits a sample."
+            "samples or 12-bit color. Save it with 8 or 16 unsigned bits per sample."
         )
     start = data[:12]
     shown = (

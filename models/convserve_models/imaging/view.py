@@ -55,7 +55,7 @@ def view_of(width: int, height: int, recipe: Preprocessing) -> View:
     if recipe.fit == "squash":
         return whole_view(width, height, recipe.width, recipe.height, recipe.interpolation)
 
-    def centre(side: int, size: int) -> Span:
+    def center(side: int, size: int) -> Span:
         assert recipe.shorter_side is not None
         resized = recipe.shorter_side * side // min(width, height)
         scale = side / resized
@@ -63,7 +63,7 @@ def view_of(width: int, height: int, recipe: Preprocessing) -> View:
         offset = margin // 2 if recipe.crop_rounding == "down" else round(margin / 2)
         return Span(offset * scale, size * scale, size)
 
-    return View(centre(width, recipe.width), centre(height, recipe.height), recipe.interpolation)
+    return View(center(width, recipe.width), center(height, recipe.height), recipe.interpolation)
 
 
 def stored_view(picture: Picture, view: View) -> View:

@@ -11,26 +11,26 @@ from convserve_models.errors import ImageError
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
 # By Pillow's name for a PNG's samples: the largest of them, and what scales them to 8 bits.
-_GREY_DEPTHS = {"L;2": (3, 85), "L;4": (15, 17)}
+_GRAY_DEPTHS = {"L;2": (3, 85), "L;4": (15, 17)}
 
 
 def visible(image: Image.Image, channels: int) -> Image.Image:
-    """Loaded, with 8 bits a sample, and with anything transparent shown over white."""
+    """Loaded, with 8 bits per sample, and with anything transparent shown over white."""
     tags = image.tag_v2 if isinstance(image, TiffImageFile) else {}
     if image.mode in ("I", "F") or set(tags.get(tiff.SAMPLEFORMAT, [1])) != {1}:
         raise ImageError(
             "The image has signed, 32-bit or floating-point samples, whose range is unknown. "
-            "Save it with 8 or 16 unsigned bits a sample."
+            "Save it with 8 or 16 unsigned bits per sample."
         )
     if isinstance(image, PngImageFile) and "transparency" in image.info and image.tile:
-        _scale_transparent_colour(image)
+        _scale_transparent_color(image)
     bits, white_is_zero = _tiff_samples(image) if isinstance(image, TiffImageFile) else (16, False)
     image.load()
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips instead of scaling.
         deep = np.asarray(image)
         hidden = deep == image.info.get("transparency", -1)
-        grey = (~deep if white_is_zero else deep) >> (bits - 8)
-        image = Image.fromarray(np.where(hidden, 255, grey).astype(np.uint8))
+        gray = (~deep if white_is_zero else deep) >> (bits - 8)
+        image = Image.fromarray(np.where(hidden, 255, gray).astype(np.uint8))
     elif image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
@@ -39,7 +39,7 @@ def visible(image: Image.Image, channels: int) -> Image.Image:
 
 
 def _tiff_samples(image: TiffImageFile) -> tuple[int, bool]:
-    """Their depth, and whether zero is white. Pillow heeds neither where it is over 8 bits."""
+    """Their depth, and whether zero is white. Pillow respects neither where it is over 8 bits."""
     tags = image.tag_v2
     bits = max(tags.get(tiff.BITSPERSAMPLE, [1]))
     white_is_zero = tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0
@@ -47,16 +47,16 @@ def _tiff_samples(image: TiffImageFile) -> tuple[int, bool]:
     planar = tags.get(tiff.PLANAR_CONFIGURATION) == 2 and tags.get(tiff.COMPRESSION, 1) == 1
     if planar and image.mode != "1" and (bits != 8 or white_is_zero):
         raise ImageError(
-            f"The TIFF is planar and uncompressed, with {bits} bits a sample, which can't be read. "
-            "Save it with interleaved samples, or as a PNG."
+            f"The TIFF is planar and uncompressed, with {bits} bits per sample, which can't be "
+            "read. Save it with interleaved samples, or as a PNG."
         )
     return bits, white_is_zero
 
 
-def _scale_transparent_colour(image: PngImageFile) -> None:
-    """Pillow scales the samples to 8 bits, but not always the colour that means transparent."""
+def _scale_transparent_color(image: PngImageFile) -> None:
+    """Pillow scales the samples to 8 bits, but not always the color that means transparent."""
     key, samples = image.info["transparency"], str(image.tile[0].args)
-    largest, scale = _GREY_DEPTHS.get(samples, (0, 1))
+    largest, scale = _GRAY_DEPTHS.get(samples, (0, 1))
     if samples == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in key)
     elif largest and key <= largest:  # From 13.1 on, Pillow has scaled it past that.

@@ -16,9 +16,11 @@ from convserve_models.inference.turns import Turns
 
 Item = TypeVar("Item")
 
-# Less work than this is not worth a further worker: each batch has a fixed cost, and workers on
+# Less work than this is not worth another worker: each batch has a fixed cost, and workers on
 # tiny batches mostly fight over the GIL.
 _WORTHWHILE_SECONDS = 0.005
+_RISE_SECONDS = 1
+_MAX_FALL = 0.1
 
 
 @dataclass(eq=False)
@@ -33,15 +35,18 @@ class Lane(Generic[Item]):
     waiting: Turns[Item] = field(default_factory=Turns, init=False)
     seconds_used: float = field(default=0, init=False)
     running: int = field(default=0, init=False)
-    item_seconds: float = field(default=math.inf, init=False)  # At best.
+    item_seconds: float = field(default=_WORTHWHILE_SECONDS, init=False)  # In a fast batch.
     mean_item_seconds: float = field(default=_WORTHWHILE_SECONDS, init=False)
     running_items: int = field(default=0, init=False)
 
     def record(self, items: int, seconds: float) -> None:
         self.seconds_used += seconds
         each = max(seconds, 1e-6) / items
-        # Both are slow to rise, since a batch that was merely preempted looks slow too.
-        self.item_seconds = min(each, 1.2 * self.item_seconds)
+        # This tracks a low quantile. Small or preempted batches look slow, so it rises only over
+        # seconds. Canceled or invalid items look fast, so it falls only in steps.
+        lowest = self.item_seconds * (1 - _MAX_FALL)
+        highest = self.item_seconds * (1 + seconds / _RISE_SECONDS)
+        self.item_seconds = min(max(each, lowest), highest)
         self.mean_item_seconds += 0.1 * (
             min(each, 10 * self.mean_item_seconds) - self.mean_item_seconds
         )
@@ -93,7 +98,7 @@ class Batcher:
         return ((ahead + lane.running_items + items - 1) / workers + 1) * lane.mean_item_seconds
 
     def trouble(self, stuck_seconds: float) -> str | None:
-        """A thread can't be killed, nor its batch taken from it, so this has no cure in here."""
+        """A thread can't be killed, nor its batch taken from it, so only a restart can fix this."""
         with self._changed:
             if not self._closed and not all(worker.is_alive() for worker in self._workers):
                 return "A worker thread has died."

@@ -16,8 +16,8 @@ _USUAL_BATCH = 4
 _BATCH_SECONDS = 0.01
 _BATCH_SECONDS_PER_WEIGHT_BYTE = 1.5e-9
 _LONGEST_BATCH_SECONDS = 1  # Its first image waits for its last.
-# A session's thread count is fixed, so running in both ways takes two copies of the weights.
-# Larger ones are held once, and their batches take turns on all cores.
+# A session's thread count is fixed, so a one-thread and an all-cores session each hold a copy of
+# the weights. Larger weights are held once, and their batches take turns on all cores.
 _MAX_BYTES_HELD_TWICE = 200e6
 # A shorter run is over before other threads would have woken to share it.
 _MIN_SHARED_SECONDS = 0.001

@@ -21,8 +21,8 @@ from convserve_models.inference.predictor import Predictor
 log = logging.getLogger(__name__)
 
 _FASTEST = {"cpu": "int8", "cuda": "fp16"}
-# Decoding holds the GIL for part of its time. That tells once the network could take this many
-# images a second. Below it, handing pictures to helper processes costs more than it saves.
+# Decoding holds the GIL for part of its time. That matters once the network could take this many
+# images a second. Below it, handing images to helper processes costs more than it saves.
 _MAX_THREADED_RATE = 3000
 _REINSTALL = (
     "Run `pip uninstall onnxruntime onnxruntime-gpu`, and install convserve with the `cuda` extra "
@@ -52,12 +52,14 @@ class Devices:
         if not self._drafted:
             return real
         if real.engine.device != "cpu":
-            log.warning("A draft is used only on a CPU, so %s runs as with fast.", manifest.name)
+            log.warning(
+                "A draft is used only on a CPU, so %s runs as with --precision fast.", manifest.name
+            )
             return real
         if not (draft := manifest.draft):
             log.warning(
-                "%s has no draft network, so it runs as with fast. Add one with `convserve export` "
-                "and its --draft.",
+                "%s has no draft network, so it runs as with --precision fast. Add one with "
+                "`convserve export --draft`.",
                 manifest.name,
             )
             return real
@@ -75,7 +77,9 @@ class Devices:
                 if self._kind == "cuda":
                     raise ModelError(f"CUDA can't be used. {error} Or use --device cpu.") from error
                 if self.driver.exists():
-                    log.warning("A GPU IS PRESENT BUT CAN'T BE USED, so the CPU is. %s", error)
+                    log.warning(
+                        "A GPU IS PRESENT BUT CAN'T BE USED. Falling back to the CPU. %s", error
+                    )
         network = self._network(bundle, "cpu")
         engine = CpuEngine.tuned(network, self.cores)
         needs_helpers = self.cores > 1 and engine.images_per_s > _MAX_THREADED_RATE
@@ -132,8 +136,8 @@ class Devices:
             return Network.for_pixels(bundle, fastest, device)
         if self._fast and device == "cpu":
             log.warning(
-                "%s has no int8 variant, so it runs in FP32. Make one with `convserve export` and "
-                "its --calibrate IMAGE_DIR.",
+                "%s has no int8 variant, so it runs in FP32. Add one with "
+                "`convserve export --calibrate IMAGE_DIR`.",
                 manifest.name,
             )
         elif self._fast:
@@ -147,4 +151,4 @@ def _checked(network: Network, decoder: Decoder, engine: Engine) -> Predictor:
 
 
 class _NoCudaError(Exception):
-    """The cause, and the cure."""
+    """Its message gives the cause and the remedy."""

@@ -1,4 +1,4 @@
-"""A small network that answers the pictures it is sure of, in front of the real one."""
+"""A small network that answers when it is confident, and otherwise defers to the main one."""
 
 import contextlib
 import time
@@ -45,10 +45,10 @@ class DraftedPredictor(Predictor):
         alone: bool = False,
         embedding: Container[int] = (),
     ) -> list[Outcome]:
-        """The draft sees one picture at a time, so its choice never depends on the batch."""
+        """The draft sees one image at a time, so its choice never depends on the batch."""
         started, inference_seconds = time.perf_counter(), 0.0
         failures = Failures()
-        # By place in the batch: the draft's logits, or else the real network's view.
+        # By position in the batch: the draft's logits, or else the real network's view.
         sure, unsure = dict[int, Floats](), dict[int, Pixels]()
         for number, image in enumerate(inputs):
             with contextlib.ExitStack() as stack:

@@ -17,7 +17,7 @@ class Head(Protocol):
     """Every array has a row for each image."""
 
     def labels(self, images: ImageSet, names: Sequence[str]) -> Labels:
-        """The right answers. Raises DatasetError unless every image has one."""
+        """The correct answers. Raises DatasetError unless every image has one."""
 
     def probabilities(self, outputs: Outputs) -> Floats: ...
 

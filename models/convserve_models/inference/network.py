@@ -46,7 +46,7 @@ class Network:
 
     @classmethod
     def for_tensors(cls, bundle: Bundle, precision: str) -> Self:
-        """The plain graph, which takes normalised floats."""
+        """The plain graph, which takes normalized floats."""
         return replace(
             cls.for_pixels(bundle, precision),
             graph=bundle.folder / bundle.manifest.variants[precision].plain_graph,
@@ -74,7 +74,7 @@ class Network:
         )
 
     def check(self, predictor: Predictor) -> None:
-        """Raises ModelError unless it gives the known answers in every mode. That warms it, too."""
+        """Warms it up, and raises ModelError unless every mode gives the known answers."""
         count = len(self.known_inputs)
         for size, alone in predictor.engine.modes:
             for first in range(count):
@@ -82,9 +82,9 @@ class Network:
                 logits = predictor.run(self.known_inputs[rows], alone)[LOGITS]
                 if not (gap := logit_distance(logits, self.known_logits[rows])) <= self.tolerance:
                     exact = self.precision == "fp32"
-                    cure = "Export it again here" if exact else "Use --precision fp32"
+                    remedy = "Export it again on this machine" if exact else "Use --precision fp32"
                     raise ModelError(
                         f"The {self.precision} network in {self.graph.parent} gives wrong answers "
-                        f"on this {predictor.engine.device}: they are {gap:.2g} from the known "
-                        f"ones, and {self.tolerance:.2g} is allowed. {cure}."
+                        f"on this {predictor.engine.device}: its logits differ from those recorded "
+                        f"at export by {gap:.2g}, and the limit is {self.tolerance:.2g}. {remedy}."
                     )

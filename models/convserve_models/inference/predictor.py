@@ -63,8 +63,8 @@ class Predictor:
     def check_embeddings(self, name: str) -> None:
         if EMBEDDING not in self.engine.outputs:
             raise ModelError(
-                f"{name} has no embeddings. They need a network that ends in a dense layer, and "
-                "a bundle from after 0.2.0. Export it again if it is older."
+                f"{name} has no embeddings. They need a network that ends in a dense layer. If "
+                "the bundle was exported by convserve 0.2.0 or older, export it again."
             )
 
     def predict(
@@ -77,7 +77,7 @@ class Predictor:
         """One outcome for each input, with that input's `top_k` classes. A bad image fails alone.
 
         It takes up to `engine.max_batch` inputs, of the kind that its decoder takes. `embedding`
-        has the places of the inputs whose EMBEDDING output will be read.
+        has the positions of the inputs whose EMBEDDING output will be read.
         """
         started = time.perf_counter()
         with self.decoder.decode(inputs, alone) as (decoded, failures):

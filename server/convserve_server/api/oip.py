@@ -40,7 +40,7 @@ class InputTensor(NamedTuple):
 
 class OutputRequest(NamedTuple):
     name: str
-    classes: int = 0  # Above 0, it asks for that many of the best as text.
+    classes: int = 0  # Above 0, it asks for that many top classes, as text.
 
 
 class OutputTensor(NamedTuple):
@@ -126,8 +126,10 @@ class Endpoint:
 
     def unpack(self, tensors: Sequence[InputTensor]) -> tuple[InputKind, Sequence[Input]]:
         if len(tensors) != 1:
-            cure = f"For a tool that sends all it is told of, name the model NAME{_TENSOR_VIEW}"
-            raise self._misfit(f"The request has {len(tensors)} inputs. {cure}")
+            raise self._misfit(
+                f"The request has {len(tensors)} inputs. If your tool sends every input that the "
+                f"metadata lists, use the model name {self.model.name}{_TENSOR_VIEW}"
+            )
         name, datatype, shape, data = tensors[0]
         count, *dims = shape[:8] or [-1]
         check_count(count)
@@ -135,7 +137,9 @@ class Endpoint:
             return InputKind.IMAGES, _files(data, count)
         if count > 0 and (name, datatype) == ("input", "FP32") and dims == self._tensor_shape:
             return InputKind.TENSORS, list(_floats(data, shape))
-        raise self._misfit(f"{name[:100]!r} is {datatype[:20]!r} {list(shape[:8])}")
+        raise self._misfit(
+            f"The input {name[:100]!r} has the type {datatype[:20]!r} and the shape {[*shape[:8]]}"
+        )
 
     def _misfit(self, cause: str) -> InvalidRequestError:
         return InvalidRequestError(
@@ -172,8 +176,8 @@ def _files(data: TensorData, count: int) -> Sequence[bytes]:
     files = byte_tensors.unpack(data, count) if isinstance(data, bytes | memoryview) else [*data]
     if files is None or len(files) != count:
         raise InvalidRequestError(
-            f"The data of 'image' is not {count} files. Raw data has each file's length, in 4 "
-            "little-endian bytes, and then the file."
+            f"The input 'image' does not contain the {count} files that its shape gives. In raw "
+            "data, each file must follow its length, written as 4 little-endian bytes."
         )
     return files
 
@@ -192,9 +196,9 @@ def _floats(data: TensorData, shape: Sequence[int]) -> Floats:
 
 
 def check_listed(inputs: int, outputs: int) -> None:
-    """Before they are unpacked: a message has room for millions of empty ones."""
+    """Call it before unpacking, because a message has room for millions of empty entries."""
     if max(inputs, outputs) > _MAX_LISTED:
-        raise InvalidRequestError("A request takes one input, and up to three outputs.")
+        raise InvalidRequestError("A request may have only one input and up to three outputs.")
 
 
 class Oip:
@@ -233,7 +237,7 @@ class Oip:
         inputs: Sequence[InputTensor],
         outputs: Sequence[OutputRequest],
     ) -> tuple[FutureOutcomes, Sequence[OutputRequest]]:
-        """The future of the outcomes, and the outputs to make of them."""
+        """The future of the outcomes, and the outputs to build from them."""
         typed = sum(
             len(each.data) for each in inputs if not isinstance(each.data, bytes | memoryview)
         )
@@ -241,12 +245,13 @@ class Oip:
         names = [output.name for output in outputs]
         if len({PROBABILITIES, LOGITS, EMBEDDING}.intersection(names)) < len(names):
             raise InvalidRequestError(
-                f"The outputs are 'probabilities', 'logits' and 'embedding', not "
-                f"{str(names)[:200]}."
+                f"The request asks for the outputs {', '.join(names)[:200]!r}. Choose from "
+                "'probabilities', 'logits' and 'embedding', and name each only once."
             )
         if any(classes < 0 or (classes and name == EMBEDDING) for name, classes in outputs):
             raise InvalidRequestError(
-                "`classification` is a number of classes, from 1 up, for scores."
+                "The parameter `classification` must be a positive number of classes, and applies "
+                "only to 'probabilities' and 'logits'."
             )
         usual = OutputRequest(PROBABILITIES if kind is InputKind.IMAGES else LOGITS)
         top_k = max([1, *(output.classes for output in outputs)])

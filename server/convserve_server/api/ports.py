@@ -1,4 +1,4 @@
-"""Taking a port, or saying why it can't be had."""
+"""Listening on a port, and the limit on connections."""
 
 import contextlib
 import resource

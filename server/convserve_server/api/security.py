@@ -21,11 +21,8 @@ log = logging.getLogger(__name__)
 class Security:
     def __init__(self, settings: Settings) -> None:
         self._key_file = settings.api_key_file
-        self._tls_files = cert, key, ca = (
-            settings.tls_cert,
-            settings.tls_key,
-            settings.tls_client_ca,
-        )
+        self._tls_files = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+        cert, key, ca = self._tls_files
         self._keys_watch, self._tls_watch = _Watch(self._key_file), _Watch(*self._tls_files)
         self._digests: list[bytes] = []
         self._read_keys()
@@ -45,19 +42,19 @@ class Security:
         if self._keys_watch.changed():
             try:
                 self._read_keys()
-                log.info("Read the API keys again.", extra={"event": "keys"})
+                log.info("Reloaded the API keys.", extra={"event": "keys"})
             except CredentialsError as error:
                 self._digests = []  # The change may have been meant to revoke them.
                 log.error("%s Until then, no key is accepted.", error, extra={"event": "keys"})
         if self._tls_watch.changed():
             try:
                 self._read_tls()
-                log.info("Read the certificates again.", extra={"event": "tls"})
+                log.info("Reloaded the certificates.", extra={"event": "tls"})
             except CredentialsError as error:
-                log.error("%s The earlier ones stay in use.", error, extra={"event": "tls"})
+                log.error("%s The old certificates stay in use.", error, extra={"event": "tls"})
 
     def check_key(self, authorization: str) -> None:
-        """Takes the header's value. Digests are compared, so that time tells not even a length."""
+        """Takes the header's value. Digests are compared, so timing reveals not even a length."""
         if not self.needs_key:
             return
         scheme, _, key = authorization.partition(" ")
@@ -67,7 +64,7 @@ class Security:
             )
         offered = _digest(key.strip())
         if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
-            raise UnauthenticatedError("The API key is not one of this server's. Check it.")
+            raise UnauthenticatedError("The API key is not valid for this server. Check the key.")
 
     def _read_keys(self) -> None:
         self._digests = [_digest(key) for key in read_keys(self._key_file)]
@@ -94,7 +91,7 @@ class _Watch:
         self._read = self._seen = self._stamp()
 
     def changed(self) -> bool:
-        """A change counts once two looks in a row agree, so that no file is read half written."""
+        """A change counts once two checks in a row agree, so that no file is read half written."""
         earlier, self._seen = self._seen, self._stamp()
         if changed := self._seen == earlier != self._read:
             self._read = self._seen

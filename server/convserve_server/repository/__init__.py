@@ -7,7 +7,7 @@ from convserve_server.repository.model import Model
 
 
 class Repository:
-    """It never changes. A request holds its model, and so keeps that version alive."""
+    """It is immutable. A request holds its model, and so keeps that version alive."""
 
     def __init__(self, models: Iterable[Model], defaults: Mapping[str, int]) -> None:
         """`defaults` has each model's version for calls that name none."""
@@ -24,13 +24,16 @@ class Repository:
         if not name and self.only:
             name = self.only.name
         if name not in self.defaults:
-            cause = f"There is no model {name[:100]!r}" if name else "No model was named"
-            cure = f"Name one of: {', '.join(self.defaults)}" if self.models else "None is loaded"
-            raise UnknownModelError(f"{cause}. {cure}.")
+            cause = f"There is no model {name[:100]!r}" if name else "The request names no model"
+            if not self.models:
+                raise UnknownModelError(f"{cause}. The server has no models loaded.")
+            raise UnknownModelError(f"{cause}. Choose one of: {', '.join(self.defaults)}.")
         model = self._by_key.get((name, version)) if version else self.defaults[name]
         if model is None:
             versions = ", ".join(self.versions_of(name))
-            raise UnknownModelError(f"{name} has no version {version}. It has: {versions}.")
+            raise UnknownModelError(
+                f"{name} has no version {version}. Its versions are: {versions}."
+            )
         return model
 
     def versions_of(self, name: str) -> list[str]:

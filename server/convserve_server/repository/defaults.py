@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def choose_defaults(
     loaded: Iterable[Key], promoted: Mapping[str, int], before: Repository
 ) -> tuple[dict[str, int], list[str]]:
-    """With any problems. While a promoted version can't be had, the default stays as it was."""
+    """The defaults, and any problems. While a promoted version is missing, the default stays."""
     by_name, defaults, problems = defaultdict[str, list[int]](list), {}, []
     for name, version in loaded:
         by_name[name].append(version)

@@ -1,4 +1,4 @@
-"""Keeping the loaded models in step with the folders that they come from."""
+"""Keeping the loaded models in sync with the folders that they come from."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ from convserve_server.repository import Repository
 from convserve_server.repository.defaults import choose_defaults, log_changes
 from convserve_server.repository.model import Model
 from convserve_server.repository.places import Key, Places, Scan, VersionFolder
-from convserve_server.telemetry import metrics
+from convserve_server.telemetry import gauges
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Loader:
     def __init__(self, places: Places, devices: Devices, stopping: threading.Event) -> None:
         self._places, self._devices, self._stopping = places, devices, stopping
         self._models: dict[Key, Model] = {}
-        self._seen: dict[Key, _Stamp] = {}  # At the last look.
+        self._seen: dict[Key, _Stamp] = {}  # At the last scan.
         self._tried: dict[Key, _Stamp] = {}
         self._rejected: dict[Key, str] = {}
         self._problems: set[str] = set()
@@ -38,7 +38,7 @@ class Loader:
         self._repository = Repository([], {})
 
     def load_all(self) -> Repository:
-        """It passes over whatever `refresh` would, unless that leaves nothing to serve."""
+        """It skips whatever `refresh` would skip, unless that leaves nothing to serve."""
         scan = self._places.scan()
         for key, found in scan.versions.items():
             self._seen[key] = _stamp(found)
@@ -51,7 +51,7 @@ class Loader:
         return self._repository
 
     def refresh(self) -> Repository | None:
-        """None if nothing changed. A change counts once two looks in a row agree on it."""
+        """None if nothing changed. A change counts once two scans in a row agree on it."""
         self._free_retired()
         scan, earlier = self._places.scan(), self._seen
         self._seen = {key: _stamp(found) for key, found in scan.versions.items()}
@@ -84,13 +84,13 @@ class Loader:
             if self._stopping.is_set() or not is_bundle(folder):
                 return
             model = Model(name, version, Bundle.open(folder), self._devices, watched)
-        except Exception as error:  # Whatever is in the folder, the other versions go on.
+        except Exception as error:  # Whatever is in the folder, the other versions keep serving.
             known = isinstance(error, ModelError)
             self._rejected[key] = str(error) if known else f"{folder} can't be loaded: {error}."
             return
         finally:
             return_free_memory()
-        if _stamp(found) == stamp:  # Or what was loaded may not be what was checked.
+        if _stamp(found) == stamp:  # Otherwise what was loaded may not be what was checked.
             self._models[key] = model
             facts = {"precision": model.precision, "device": model.device}
             log.info(
@@ -103,7 +103,7 @@ class Loader:
         name, version = key
         replaced = any(other[0] == name for other in self._models.keys() & self._seen.keys())
         if key in self._models and not replaced and any(other == name for other, _ in self._seen):
-            return  # Its successor is not whole yet.
+            return  # Its successor is not complete yet.
         del self._tried[key]
         self._rejected.pop(key, None)
         if self._models.pop(key, None):
@@ -111,12 +111,12 @@ class Loader:
             log.info("Unloaded %s version %d.", name, version, extra=fields)
 
     def _report(self, problems: list[str]) -> None:
-        """Says each thing once, for as long as it lasts."""
+        """Logs each problem once, when it first appears."""
         current = {*problems, *self._rejected.values()}
         for problem in sorted(current - self._problems):
-            log.error("%s What is loaded keeps serving.", problem, extra={"event": "rejected"})
+            log.error("%s The loaded versions keep serving.", problem, extra={"event": "rejected"})
         self._problems = current
-        metrics.REJECTED_BUNDLES.set(len(current))
+        gauges.REJECTED_BUNDLES.set(len(current))
 
     def _free_retired(self) -> None:
         if self._retired:
@@ -125,7 +125,7 @@ class Loader:
 
 
 def _stamp(found: VersionFolder) -> _Stamp:
-    with contextlib.suppress(OSError):  # A file went away under our eyes.
+    with contextlib.suppress(OSError):  # A file was deleted meanwhile.
         files = list(found.folder.iterdir()) if found.watched else []
         stats = ((file.name, file.stat()) for file in files if file.name[0] != ".")
         return frozenset((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in stats)

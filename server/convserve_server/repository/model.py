@@ -1,4 +1,4 @@
-"""One loaded version of a model: its predictors, and what the server makes of their outcomes."""
+"""One loaded version of a model: its predictors, and the outcomes of running them."""
 
 import enum
 import logging
@@ -57,7 +57,7 @@ Outcome = Served | RequestError
 
 
 def values_in(outcomes: list[Outcome]) -> int:
-    """About how many a reply will hold."""
+    """About how many values the reply will contain."""
     for each in outcomes:
         if isinstance(each, Served):
             embedding = len(each.answer.output(EMBEDDING)) if each.with_embedding else 0
@@ -86,7 +86,8 @@ class Model:
         # This takes another copy of the weights, so it waits until somebody sends a tensor.
         self._tensor_predictor: Predictor | None = None
         self._opening = threading.Lock()
-        # A watched folder's deletion unloads the model. Others, such as the cache's, may just go.
+        # A watched folder's deletion unloads the model. Other folders, such as the cache's, may
+        # be deleted while they are served, so their files are held open.
         self._held_for_tensors = (
             None if watched else Network.for_tensors(bundle, self.precision).held()
         )
@@ -95,7 +96,7 @@ class Model:
     def classify(
         self, kind: InputKind, jobs: Sequence[Job], alone: bool
     ) -> Sequence[Outcome | None]:
-        """One outcome for each job, or None for a large picture that was put off.
+        """One outcome for each job, or None for a large image that was deferred.
 
         It never raises, and a bad image fails alone.
         """
@@ -121,7 +122,8 @@ class Model:
                 Network.for_pixels(self._bundle, self.precision).check(self.predictor)
             except Exception as error:
                 self.failure = f"{self.name} no longer works on {self.device}: {error}"
-        self.counts.failures(each.status for each in outcomes if isinstance(each, RequestError))
+        if failed := [each.status for each in outcomes if isinstance(each, RequestError)]:
+            self.counts.failures(failed)
         if served := [each for each in outcomes if isinstance(each, Served)]:
             answers = [each.answer for each in served]
             self.counts.batch(answers, served[0].stages_ms, kind is InputKind.IMAGES)
@@ -134,7 +136,7 @@ class Model:
             except (ModelError, OSError) as error:
                 log.error("%s can't take tensors: %s", self.name, error, extra={"model": self.name})
                 raise NotReadyError(
-                    f"{self.name} can't be loaded for tensors. The server's log has the cause."
+                    f"{self.name} could not be loaded for tensor input. See the server's log."
                 ) from None
             return self._tensor_predictor
 

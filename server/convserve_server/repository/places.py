@@ -53,7 +53,9 @@ class Scan:
             if (version := parse_version(path.name)) and re.match(NAME_PATTERN, model.name):
                 self.add(VersionFolder(model.name, version, path, watched=True))
             elif version and is_bundle(path):
-                self.problems.append(f"Rename {model}: it names a model. {NAME_RULE}")
+                self.problems.append(
+                    f"Rename {model}, because its name is used as the model's. {NAME_RULE}"
+                )
             elif is_bundle(path):
                 self.problems.append(
                     f"{path} is a bundle, but its name is not a version from 1 to 999999999. "
@@ -68,14 +70,14 @@ class Scan:
 
 
 class Watched:
-    """A model's folder of VERSION/, or a repository of NAME/VERSION/. Its first bundles decide."""
+    """A folder of VERSION/ or of NAME/VERSION/. The first bundles found in it decide which."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._last = named(folder), Scan()
         self._is_model: bool | None = None
 
     def scan(self) -> Scan:
-        """While the folder can't be read, it is taken to hold what it last did."""
+        """While the folder can't be read, its last contents are assumed."""
         try:
             scan = Scan()
             for model in self._models():
@@ -146,7 +148,7 @@ def _holds_bundles(folder: Path) -> bool:
 
 
 def _is_emptied(folder: Path) -> bool:
-    """One with files in it was more likely named by mistake."""
+    """A folder that contains other files was more likely named by mistake."""
     return can_list(folder) and not any(
         path.is_file() and path.name[0] != "." and path.name != PROMOTED_FILE
         for path in folder.iterdir()

@@ -80,8 +80,8 @@ class Admission:
 
     def release(self, ticket: Ticket, images: int, size: int) -> None:
         """Follow it with `admit_waiting`."""
-        for holding in ticket:
-            holding.add(-images, -size)
+        ticket.sender.add(-images, -size)
+        ticket.room.add(-images, -size)
 
     def admit_waiting(self) -> None:
         for turn, request in [*self._waiting.items()]:
@@ -91,12 +91,11 @@ class Admission:
 
     def _try(self, sender: Holding, images: int, size: int) -> Ticket | None:
         if sender.images + images <= _LIGHT_IMAGES and sender.bytes + size <= _LIGHT_BYTES:
-            room, fits = self._light, self._light.under(self._light_limit)
+            room = self._light
+            fits = room.under(self._light_limit)
         else:
-            room, fits = (
-                self._bulk,
-                self._bulk.under(self._bulk_limit) and sender.under(self._share),
-            )
+            room = self._bulk
+            fits = room.under(self._bulk_limit) and sender.under(self._share)
         if not fits:
             return None
         sender.add(images, size)

@@ -1,4 +1,4 @@
-"""Checking a sample of a draft's answers, since pictures in production drift from the gate's."""
+"""Checking a sample of a draft's answers, since real images differ from export's test images."""
 
 import logging
 import random
@@ -12,7 +12,7 @@ from convserve_server.repository.model import Input, Outcome, Served
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING = 4  # They hold their pictures, outside the queue's bound.
+_MAX_WAITING = 4  # They hold their images, outside the queue's bound.
 
 
 class _Sample(NamedTuple):
@@ -21,7 +21,7 @@ class _Sample(NamedTuple):
 
 
 class Auditor:
-    """The real network runs the samples in a lane of their own, which no caller waits for."""
+    """The main network runs the samples in a lane of their own, which no caller waits for."""
 
     def __init__(self, batcher: Batcher, share: float) -> None:
         self._batcher, self._share = batcher, share

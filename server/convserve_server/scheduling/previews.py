@@ -1,7 +1,6 @@
-"""What a network sees of a picture. That is how people find a wrong crop."""
+"""Showing what a network sees of an image, which is how people find a wrong crop."""
 
 import asyncio
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from convserve_models.bundle.manifest import Preprocessing
@@ -10,14 +9,14 @@ from convserve_models.imaging import preview
 from convserve_models.imaging.budget import large_pictures_only_if
 from convserve_models.inference.batcher import Batcher, Lane
 from convserve_server.errors import InvalidRequestError
-from convserve_server.scheduling.admission import Admission, Holding
+from convserve_server.scheduling.admission import Admission, Holding, Ticket
 
 
 class _Order(NamedTuple):
     image: bytes
     recipe: Preprocessing
+    ticket: Ticket
     reply: asyncio.Future[bytes]
-    done: Future[bytes]
 
 
 class Previews:
@@ -25,35 +24,34 @@ class Previews:
 
     def __init__(self, batcher: Batcher, admission: Admission) -> None:
         self._batcher, self._admission = batcher, admission
-        self._lane = Lane(_render, max_batch=1, max_workers=1)
+        self._lane = Lane(self._render, max_batch=1, max_workers=1)
+        self._loop = asyncio.get_running_loop()
 
     def submit(self, image: bytes, recipe: Preprocessing) -> asyncio.Future[bytes]:
         """The future of a PNG file. Cancel it to drop the work."""
-        size, loop = len(image), asyncio.get_running_loop()
-        ticket, reply, done = (
-            self._admission.take(Holding(), 1, size),
-            loop.create_future(),
-            Future[bytes](),
-        )
+        ticket = self._admission.take(Holding(), 1, len(image))
+        order = _Order(image, recipe, ticket, self._loop.create_future())
+        self._batcher.submit(self._lane, [order])
+        return order.reply
 
-        def finish(rendered: asyncio.Future[bytes]) -> None:
-            self._admission.release(ticket, 1, size)
-            self._admission.admit_waiting()
-            error = rendered.exception()
-            if not reply.cancelled():
-                reply.set_exception(error) if error else reply.set_result(rendered.result())
+    def _render(self, orders: list[_Order], alone: bool) -> None:
+        (order,) = orders
+        outcome: bytes | Exception
+        try:
+            with large_pictures_only_if(lambda: not order.reply.cancelled()):
+                outcome = b"" if order.reply.cancelled() else preview(order.image, order.recipe)
+        except ImageError as error:
+            outcome = InvalidRequestError(str(error))
+        except Exception as error:
+            outcome = error
+        self._loop.call_soon_threadsafe(self._finish, order, outcome)
 
-        asyncio.wrap_future(done).add_done_callback(finish)
-        self._batcher.submit(self._lane, [_Order(image, recipe, reply, done)])
-        return reply
-
-
-def _render(orders: list[_Order], alone: bool) -> None:
-    ((image, recipe, reply, done),) = orders
-    try:
-        with large_pictures_only_if(lambda: not reply.cancelled()):
-            done.set_result(b"" if reply.cancelled() else preview(image, recipe))
-    except ImageError as error:
-        done.set_exception(InvalidRequestError(str(error)))
-    except Exception as error:
-        done.set_exception(error)
+    def _finish(self, order: _Order, outcome: bytes | Exception) -> None:
+        self._admission.release(order.ticket, 1, len(order.image))
+        self._admission.admit_waiting()
+        if order.reply.cancelled():
+            return
+        if isinstance(outcome, bytes):
+            order.reply.set_result(outcome)
+        else:
+            order.reply.set_exception(outcome)

@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from convserve_models.errors import ModelError
@@ -17,16 +17,16 @@ from convserve_server.repository import Repository
 from convserve_server.repository.model import Input, InputKind, Job, Model, Outcome, Served
 from convserve_server.scheduling.admission import Admission, Holding, Ticket
 from convserve_server.scheduling.audit import Auditor
-from convserve_server.scheduling.memory import Memory, Upload
+from convserve_server.scheduling.memory import Memory
 from convserve_server.scheduling.previews import Previews
 from convserve_server.settings import Settings
-from convserve_server.telemetry import metrics
+from convserve_server.telemetry import gauges
 from convserve_server.telemetry.call import Call
-from convserve_server.telemetry.counts import STAGES
+from convserve_server.telemetry.series import NO_MODEL, STAGES, forget_old_versions
 from convserve_server.telemetry.traces import Step
 
-# A call is let in if it should be answered within this share of its time. The rest is for error
-# in the estimate: an answer that comes late has taken a core for nothing.
+# A call is admitted if it should be answered within this share of its timeout. The rest allows for
+# error in the estimate, because a late answer has used a core for nothing.
 _DEADLINE_SHARE = 0.7
 _MAX_PREDICTIONS = 4_000_000
 
@@ -36,19 +36,20 @@ FutureOutcomes = asyncio.Future[list[Outcome]]
 class _Gathering:
     """Gathers one request's outcomes, which may come from several batches in any order."""
 
+    __slots__ = ("_missing", "_outcomes", "model", "reply", "ticket")
+
     def __init__(self, model: Model, images: int, ticket: Ticket, reply: FutureOutcomes) -> None:
         self.model, self.ticket, self.reply = model, ticket, reply
-        self._outcomes: dict[int, Outcome] = {}
-        self._images = images
-        self._reply_if_complete()
+        self._outcomes: list[Any] = [None] * images
+        self._missing = images
+        if not images:
+            reply.set_result([])
 
     def record(self, position: int, outcome: Outcome) -> None:
         self._outcomes[position] = outcome
-        self._reply_if_complete()
-
-    def _reply_if_complete(self) -> None:
-        if len(self._outcomes) == self._images and not self.reply.cancelled():
-            self.reply.set_result([self._outcomes[n] for n in range(self._images)])
+        self._missing -= 1
+        if not self._missing and not self.reply.cancelled():
+            self.reply.set_result(self._outcomes)
 
 
 class _Entry(NamedTuple):
@@ -58,11 +59,11 @@ class _Entry(NamedTuple):
 
 
 class _Lanes(NamedTuple):
-    """One version's. The first two go by InputKind."""
+    """One version's lanes. The first two are indexed by InputKind."""
 
     images: Lane[_Entry]
     tensors: Lane[_Entry]
-    large: Lane[_Entry]  # Pictures that take long to decode go one at a time, apart from the rest.
+    large: Lane[_Entry]  # Images that are slow to decode run one at a time, apart from the rest.
 
 
 class Service:
@@ -70,8 +71,9 @@ class Service:
 
     def __init__(self, batcher: Batcher, settings: Settings) -> None:
         self.ready = False  # Whether it wants traffic. It answers what comes either way.
-        self._batcher, self.memory = batcher, Memory(settings.max_memory)
-        self.admission = Admission(settings.max_queue, self.memory.queue_bytes)
+        self._batcher = batcher
+        self.memory = Memory(settings.max_memory, lambda: self.admission.bytes)
+        self.admission: Admission = Admission(settings.max_queue, self.memory.max_queued_bytes)
         self.previews = Previews(batcher, self.admission)
         self._stuck_seconds = settings.stuck_seconds
         self._auditor = Auditor(batcher, settings.audit_share)
@@ -79,24 +81,25 @@ class Service:
         self._repository: Repository | None = None
         self._failure: str | None = None
         self._lanes: WeakKeyDictionary[Model, _Lanes] = WeakKeyDictionary()
-        self._streams: WeakKeyDictionary[object, Holding] = WeakKeyDictionary()
-        metrics.READY.set_function(lambda: self.ready)
-        metrics.QUEUED_IMAGES.set_function(lambda: self.admission.images)
-        metrics.QUEUED_BYTES.set_function(lambda: self.admission.bytes)
+        self._streams: WeakKeyDictionary[Hashable, Holding] = WeakKeyDictionary()
+        gauges.READY.set_function(lambda: self.ready)
+        gauges.QUEUED_IMAGES.set_function(lambda: self.admission.images)
+        gauges.QUEUED_BYTES.set_function(lambda: self.admission.bytes)
 
     def open(self, repository: Repository) -> None:
         """Swaps the models. Requests under way finish on those that they found."""
         self._repository = repository
         self.memory.rebase()
-        metrics.MODEL_INFO.clear()
-        metrics.DEFAULT_VERSION.clear()
+        gauges.MODEL_INFO.clear()
+        gauges.DEFAULT_VERSION.clear()
         for model in repository.models:
             if model not in self._lanes:
                 self._lanes[model] = self._new_lanes(model)
-            metrics.MODEL_INFO.labels(*model.counts.version, model.precision, model.device).set(1)
+            labels = model.name, model.version, model.precision, model.device
+            gauges.MODEL_INFO.labels(*labels).set(1)
         for name, model in repository.defaults.items():
-            metrics.DEFAULT_VERSION.labels(name).set(model.version)
-        metrics.forget_old_versions({model.counts.version for model in repository.models})
+            gauges.DEFAULT_VERSION.labels(name).set(model.version)
+        forget_old_versions({model.counts.series for model in repository.models})
 
     def _new_lanes(self, model: Model) -> _Lanes:
         batch, workers = model.predictor.engine.max_batch, model.predictor.engine.max_workers
@@ -107,10 +110,6 @@ class Service:
             Lane(partial(self._run, InputKind.IMAGES, True), 1, workers - (model.device == "cuda")),
         )
 
-    def upload(self, on_shed: Callable[[], object] | None = None) -> Upload:
-        """A request is read, unpacked and submitted inside this."""
-        return Upload(self.memory, on_shed)
-
     @property
     def repository(self) -> Repository:
         if self._repository is None:
@@ -119,12 +118,12 @@ class Service:
 
     @property
     def failure(self) -> str | None:
-        """Why the server can't go on, if it can't."""
+        """Why the server can't continue, or None if it can."""
         return self._failure or self._batcher.trouble(self._stuck_seconds)
 
     def find(self, call: Call, name: str, version: int) -> Model:
         model = self.repository.find(name, version)
-        call.version = model.counts.version
+        call.series = model.counts.series
         return model
 
     async def submit(
@@ -151,10 +150,8 @@ class Service:
             self._refuse_if_late(call, lane, len(inputs))
             ticket = self.admission.take(Holding(), len(inputs), size)
 
-        request, now = (
-            _Gathering(model, len(inputs), ticket, self._loop.create_future()),
-            time.perf_counter(),
-        )
+        request = _Gathering(model, len(inputs), ticket, self._loop.create_future())
+        now = time.perf_counter()
         entries = [
             _Entry(Job(each, top_k, now, embedding), request, n) for n, each in enumerate(inputs)
         ]
@@ -163,12 +160,12 @@ class Service:
         return request.reply
 
     def refuse_unread(self, call: Call) -> None:
-        """Spares receiving a request that would be refused. That takes knowing its model."""
+        """Avoids receiving a request that would be refused. It works if there is only one model."""
         if self._repository and (model := self._repository.only):
-            call.version = model.counts.version
+            call.series = model.counts.series
             self._refuse_if_late(call, self._lanes[model].images, 1)
             self.admission.check()
-            call.version = "", ""
+            call.series = NO_MODEL
 
     def _refuse_if_late(self, call: Call, lane: Lane[_Entry], images: int) -> None:
         if (
@@ -176,8 +173,8 @@ class Service:
             and (wait := self._batcher.wait(lane, images)) > _DEADLINE_SHARE * call.seconds_left
         ):
             raise QueueFullError(
-                f"The server is busy: an answer would take about {wait:.2g} s, too near the call's "
-                "deadline. Try again shortly, or allow more time."
+                f"The server is busy: an answer would take about {wait:.2g} s, which is too close "
+                "to the call's deadline. Try again shortly, or use a longer timeout."
             )
 
     def _run(self, kind: InputKind, large: bool, batch: list[_Entry], alone: bool) -> None:
@@ -206,7 +203,7 @@ class Service:
 
 
 def _stages(reply: FutureOutcomes) -> list[Step]:
-    """Those of the request's last image to be answered."""
+    """The stages of the request's image that was answered last."""
     outcomes = reply.result() if reply.done() and not reply.cancelled() else []
     if not (served := [each for each in outcomes if isinstance(each, Served)]):
         return []
@@ -220,13 +217,13 @@ def _stages(reply: FutureOutcomes) -> list[Step]:
 def _check_request(model: Model, kind: InputKind, predictions: int, embedding: bool) -> None:
     if predictions > _MAX_PREDICTIONS:
         raise InvalidRequestError(
-            f"The reply would hold {predictions:,} predictions, and the limit is "
+            f"The reply would contain {predictions:,} predictions, and the limit is "
             f"{_MAX_PREDICTIONS:,}. Lower top_k, or send fewer images in a request."
         )
     if not embedding:
         return
     if kind is InputKind.TENSORS:
-        raise InvalidRequestError("Embeddings are given for images, and not for tensors.")
+        raise InvalidRequestError("Embeddings are not available for tensors. Send images instead.")
     try:
         model.predictor.check_embeddings(model.name)
     except ModelError as error:
@@ -234,10 +231,11 @@ def _check_request(model: Model, kind: InputKind, predictions: int, embedding: b
 
 
 def check_count(images: int) -> None:
-    """Before they are unpacked: a message has room for millions of empty ones."""
+    """Call it before unpacking, because a message has room for millions of empty images."""
     if images > MAX_IMAGES_PER_MESSAGE:
         raise InvalidRequestError(
-            f"The request has {images} images, and the limit is {MAX_IMAGES_PER_MESSAGE}. Split it."
+            f"The request has {images} images, and the limit is {MAX_IMAGES_PER_MESSAGE}. "
+            "Split it into smaller requests."
         )
 
 

@@ -5,12 +5,13 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import ClassVar, Self
 
 from convserve_server.errors import InternalError, RequestError
-from convserve_server.telemetry import logs, metrics
+from convserve_server.telemetry import logs
+from convserve_server.telemetry.series import NO_MODEL
 from convserve_server.telemetry.traces import Step, Tracer
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _CLOCK_SLACK = 0.02  # The caller's deadline passes a little before ours.
 
 
 def request_id(headers: Mapping[str, str]) -> str:
-    """The caller's own, made safe for a header and for a line of the log."""
+    """The id that the caller sent, made safe for a header and for a line of the log."""
     given = headers.get(REQUEST_ID, "")
     return given and re.sub("[^!-~]", "_", given[:200])
 
@@ -36,9 +37,9 @@ class Call:
         headers: Mapping[str, str] = MappingProxyType({}),
         timeout: float | None = None,
     ) -> None:
-        self.version = "", ""  # The model's name and number, once it is known to be served.
+        self.series = NO_MODEL  # Replaced by those of its model version, once that is found.
         self.status = "OK"  # For a protocol that sends an error as an ordinary response.
-        self.stream: object = None  # What stands for its stream, if it is part of one.
+        self.stream: Hashable = None  # Identifies its stream, if it is part of one.
         self.stages: Callable[[], Sequence[Step]] = tuple
         self._api, self._headers, self._started = api, headers, time.perf_counter()
         self._deadline = self._started + (math.inf if timeout is None else timeout)
@@ -66,14 +67,14 @@ class Call:
 
     def record(self, status: str) -> None:
         ended = time.perf_counter()
-        metrics.series(metrics.REQUESTS, *self.version, self._api, status).inc()
-        if status == "OK" and self.version[0]:
-            metrics.series(metrics.REQUEST_SECONDS, *self.version).observe(ended - self._started)
+        self.series.requests[self._api, status] += 1
+        if status == "OK":
+            self.series.request_seconds.observe(ended - self._started)
         if self.tracer or logs.REQUESTS.isEnabledFor(logging.INFO):
             self._report(status, ended)
 
     def _report(self, status: str, ended: float) -> None:
-        model, version = self.version
+        model, version = self.series.model, self.series.version
         facts: dict[str, str | int] = {"api": self._api, "model": model, "status": status}
         if version:
             facts["version"] = int(version)

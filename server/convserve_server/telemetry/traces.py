@@ -37,7 +37,7 @@ class Tracer:
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError as error:
             raise ServeError(
-                "OTEL_* variables ask for traces, but OpenTelemetry is not installed. Install "
+                "The OTEL_* variables ask for traces, but OpenTelemetry is not installed. Install "
                 "convserve with the `otel` extra, or set OTEL_SDK_DISABLED=true."
             ) from error
         self._propagate, self._trace = propagate, trace

@@ -76,7 +76,7 @@ class JpegEngine:
             c_void_p(targets.ctypes.data),
             c_void_p(stream),
         )
-        self._batch_size = 0 if failed else count  # Initialising also clears a failure.
+        self._batch_size = 0 if failed else count  # Initializing also clears a failure.
         return not failed
 
     def release(self) -> None:

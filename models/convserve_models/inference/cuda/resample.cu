@@ -11,20 +11,20 @@ struct Order {
 
 // The source pixels that one output pixel covers along one axis.
 struct Taps {
-    float centre, shrink;
+    float center, shrink;
     int first, end;
 
     __device__ Taps(int output, int outputs, float start, float length, int side) {
         const float scale = length / outputs, stretch = fmaxf(scale, 1.0f);
         const float support = (BICUBIC ? 2.0f : 1.0f) * stretch;
-        centre = start + (output + 0.5f) * scale;
+        center = start + (output + 0.5f) * scale;
         shrink = 1.0f / stretch;
-        first = max(int(centre - support + 0.5f), 0);
-        end = min(int(centre + support + 0.5f), side);
+        first = max(int(center - support + 0.5f), 0);
+        end = min(int(center + support + 0.5f), side);
     }
 
     __device__ float weight(int source) const {
-        const float x = fabsf(source + 0.5f - centre) * shrink;
+        const float x = fabsf(source + 0.5f - center) * shrink;
         if (!BICUBIC) return fmaxf(1.0f - x, 0.0f);
         if (x < 1.0f) return (1.5f * x - 2.5f) * x * x + 1.0f;
         return x < 2.0f ? ((-0.5f * x + 2.5f) * x - 4.0f) * x + 2.0f : 0.0f;

@@ -10,7 +10,8 @@ from grpc_reflection.v1alpha import reflection
 
 from convserve_proto import KEEPALIVE_MS, MAX_MESSAGE_BYTES, OIP_SERVICE_NAME, SERVICE_NAME
 from convserve_server.api import ports
-from convserve_server.api.grpc.handlers import Context, Handler, Handlers, abort
+from convserve_server.api.grpc.exchange import Context, abort
+from convserve_server.api.grpc.handlers import Handler, Handlers
 from convserve_server.api.grpc.native import native_methods
 from convserve_server.api.grpc.oip import oip_methods
 from convserve_server.api.security import Security
@@ -21,15 +22,15 @@ from convserve_server.telemetry.call import Call
 
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
-    "grpc.so_reuseport": 0,  # Or a second server would silently take half of the calls.
+    "grpc.so_reuseport": 0,  # Otherwise a second server silently takes half of the calls.
     "grpc.server_handshake_timeout_ms": 10_000,
-    # How much of a stream is taken in while it waits. Probing would let that grow.
+    # How much of a stream is buffered before it is read. Bandwidth probing would let that grow.
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": 2**20,
     "grpc.http2.max_frame_size": 2**20,
     "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
     "grpc.keepalive_permit_without_calls": 1,
-    "grpc.keepalive_time_ms": 3 * KEEPALIVE_MS,  # Finds the streams of clients that vanished.
+    "grpc.keepalive_time_ms": 3 * KEEPALIVE_MS,  # Detects clients that have vanished.
 }
 _PROBES = (
     f"/{health.SERVICE_NAME}/",
@@ -67,7 +68,7 @@ class GrpcServer:
         )
 
         host, port, tls = settings.host, settings.port, security.grpc_tls
-        ports.listen(host, port, "--port").close()  # gRPC would not say why.
+        ports.listen(host, port, "--port").close()  # gRPC's own error gives no cause.
         wanted = ports.address(host, port)
         try:
             port = server.add_secure_port(wanted, tls) if tls else server.add_insecure_port(wanted)
@@ -85,12 +86,12 @@ class GrpcServer:
             await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def stop(self, seconds: float) -> None:
-        """A stream may be endless, so it is ended between two requests, in good time."""
+        """A stream may be endless, so it is ended early, between two requests."""
         delay = min(_STREAM_DRAIN_SECONDS, seconds / 2)
-        asyncio.get_running_loop().call_later(delay, self._handlers.end_streams)
+        asyncio.get_running_loop().call_later(delay, self._handlers.drain_streams)
         stopped = asyncio.create_task(self._server.stop(seconds))
-        # gRPC would also wait for health's watchers, and for the odd call that arrives at the very
-        # moment of stopping, which it neither delivers nor refuses. Those are cancelled.
+        # gRPC would also wait for health watchers, and for a rare call that arrives at the very
+        # moment of stopping, which it neither delivers nor refuses. Those are canceled.
         await asyncio.wait([stopped], timeout=_SETTLE_SECONDS)  # Calls on their way arrive.
         await self._handlers.until_idle()
         await asyncio.wait([stopped], timeout=_SETTLE_SECONDS)  # The last replies leave.

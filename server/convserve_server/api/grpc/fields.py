@@ -23,12 +23,12 @@ def check_field_count(message: bytes) -> None:
                 break
         return value
 
-    with contextlib.suppress(IndexError):  # That is its end.
+    with contextlib.suppress(IndexError):  # The end of the message.
         for _ in range(_MAX_FIELDS):
             kind = varint() & 7
             value = varint() if kind in (_VARINT, _LENGTH_DELIMITED) else 0
             place += value if kind == _LENGTH_DELIMITED else _FIXED_BYTES.get(kind, 0)
         raise InvalidRequestError(
-            f"The request has thousands of parts, and the limit is {MAX_IMAGES_PER_MESSAGE} "
-            "images. Split it."
+            "The request has thousands of parts, but a request may have at most "
+            f"{MAX_IMAGES_PER_MESSAGE} images. Split it into smaller requests."
         )

@@ -6,7 +6,8 @@ import grpc
 
 from convserve_proto import ImageSource, RawImage
 from convserve_proto.v1 import classifier_pb2 as pb
-from convserve_server.api.grpc.handlers import Handler, Handlers, Pending
+from convserve_server.api.grpc.exchange import Pending
+from convserve_server.api.grpc.handlers import Handler, Handlers
 from convserve_server.repository.model import Model, Outcome, Served, only_answer
 from convserve_server.scheduling.service import FutureOutcomes, Service, check_count
 from convserve_server.telemetry.call import Call

@@ -3,7 +3,8 @@
 import asyncio
 
 from convserve_proto.v1 import oip_pb2 as pb
-from convserve_server.api.grpc.handlers import Handler, Handlers, Pending
+from convserve_server.api.grpc.exchange import Pending
+from convserve_server.api.grpc.handlers import Handler, Handlers
 from convserve_server.api.oip import SERVER_METADATA, InputTensor, Oip, OutputRequest, check_listed
 from convserve_server.errors import InvalidRequestError, RequestError
 from convserve_server.repository.model import Outcome

@@ -69,14 +69,14 @@ class HttpServer:
         host, port = settings.host, settings.http_port
         try:
             self._socket = ports.listen(
-                host, settings.usual_http_port if port is None else port, "--http-port"
+                host, settings.default_http_port if port is None else port, "--http-port"
             )
         except ServeError:
             if port is not None:
                 raise
             log.warning(
-                "Port %d is taken, so HTTP gets a free one. --http-port fixes it.",
-                settings.usual_http_port,
+                "Port %d is in use, so HTTP uses a free port. Set --http-port to choose one.",
+                settings.default_http_port,
             )
             self._socket = ports.listen(host, 0, "--http-port")
         scheme = "https" if security.http_tls else "http"
@@ -137,7 +137,9 @@ class HttpServer:
             return
         try:
             if self._security.needs_certificate and not request.get_extra_info("peercert"):
-                raise UnauthenticatedError("This server needs a client certificate.")
+                raise UnauthenticatedError(
+                    "This server needs a client certificate. Connect with one that it trusts."
+                )
             if request.path != "/":  # The page asks for the key.
                 self._security.check_key(request.headers.get("Authorization", ""))
             if not self._security.needs_key:
@@ -147,9 +149,9 @@ class HttpServer:
             raise
 
     async def _probe(self, request: web.Request) -> web.Response:
-        well = not self._service.failure and (request.path in _LIVE or self._service.ready)
+        healthy = not self._service.failure and (request.path in _LIVE or self._service.ready)
         return json_response(
-            {"live" if request.path in _LIVE else "ready": well}, 200 if well else 503
+            {"live" if request.path in _LIVE else "ready": healthy}, 200 if healthy else 503
         )
 
 

@@ -18,7 +18,7 @@ from convserve_server.scheduling.service import check_count
 
 _CHUNK_BYTES = 2**18
 _STALL_SECONDS = 30
-_MISMATCH = "The body does not match its Content-Type or Content-Encoding. Check those."
+_MISMATCH = "The body does not match its Content-Type or Content-Encoding. Check both headers."
 
 _Collect = Callable[[Callable[[], Awaitable[bytes]]], Awaitable[bytes]]
 
@@ -35,7 +35,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
 async def read_body(request: web.Request, upload: Upload) -> bytes:
     if (encoding := _encoding(request)) not in ("identity", "gzip", "deflate"):
         raise InvalidRequestError(
-            f"The Content-Encoding is gzip or deflate, not {encoding[:40]!r}."
+            f"The Content-Encoding {encoding[:40]!r} is not supported. Use gzip or deflate."
         )
     if request.content.is_eof():  # As it usually is, for a small one.
         body = request.content.read_nowait()
@@ -50,7 +50,7 @@ async def read_body(request: web.Request, upload: Upload) -> bytes:
 
 
 async def read_images(request: web.Request, upload: Upload) -> list[bytes]:
-    """The body or, of a form, its files."""
+    """The files of a multipart form, or else the body itself."""
     if request.content_type != "multipart/form-data":
         return [await read_body(request, upload)]
     if _encoding(request) != "identity":
@@ -63,7 +63,7 @@ async def read_images(request: web.Request, upload: Upload) -> list[bytes]:
             files.append(await collect(functools.partial(part.read_chunk, _CHUNK_BYTES)))
     if part is not None or not files:  # To ignore a field like top_k would mislead.
         raise InvalidRequestError(
-            "The form must hold files and nothing else, as from `curl -F image=@cat.jpg`. "
+            "The form must contain only files, as from `curl -F image=@cat.jpg`. "
             "Options go in the URL, as in ?top_k=3."
         )
     return files
@@ -71,7 +71,7 @@ async def read_images(request: web.Request, upload: Upload) -> list[bytes]:
 
 @contextlib.asynccontextmanager
 async def _reading(request: web.Request, upload: Upload) -> AsyncIterator[_Collect]:
-    """Yields what reads a part to its end."""
+    """Yields a function that reads a part to its end."""
 
     async def collect(read: Callable[[], Awaitable[bytes]]) -> bytes:
         chunks = []
@@ -88,7 +88,7 @@ async def _reading(request: web.Request, upload: Upload) -> AsyncIterator[_Colle
             yield collect
     except TimeoutError:
         raise StalledError(
-            f"None of the body has arrived for {_STALL_SECONDS} s. Send it again."
+            f"The upload stalled for {_STALL_SECONDS} s. Send the request again."
         ) from None
     except ConnectionError:
         raise asyncio.CancelledError from None
@@ -121,5 +121,6 @@ def _inflated(body: bytes, encoding: str) -> bytes:
 def _check_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise TooLargeError(
-            f"The request is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Send less at once."
+            f"The request is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB. Send fewer or "
+            "smaller images."
         )

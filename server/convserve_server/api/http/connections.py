@@ -61,7 +61,7 @@ class Connection(web.RequestHandler):
 
 
 async def accept(listener: socket.socket, server: web.Server, security: Security) -> None:
-    """Until it is cancelled. At the limit, an old connection makes room, so probes still get in."""
+    """Until it is canceled. At the limit, an old connection makes room, so probes still get in."""
     loop, connections, attaching = asyncio.get_running_loop(), _Open(), set[asyncio.Task[None]]()
     listener.setblocking(False)
     while True:

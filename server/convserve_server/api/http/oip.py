@@ -20,6 +20,7 @@ from convserve_server.api.oip import (
     OutputRequest,
     OutputTensor,
 )
+from convserve_server.scheduling.memory import Upload
 from convserve_server.scheduling.service import Service, whole_number
 from convserve_server.telemetry.call import Call
 
@@ -45,7 +46,7 @@ def oip_routes(service: Service) -> list[web.RouteDef]:
     async def infer(request: web.Request) -> web.Response:
         with Call("oip-http", request.headers) as call:
             endpoint = oip.find(call, *named(request))
-            with service.upload() as upload:
+            with Upload(service.memory) as upload:
                 asked, inputs = await _parsed(request, await read_body(request, upload), endpoint)
                 outputs = asked.outputs or []
                 requests = [OutputRequest(o.name, o.options.classification) for o in outputs]
@@ -85,9 +86,8 @@ async def _parsed(
     header = request.headers.get(OIP_HEADER_LENGTH, "")
     length = whole_number(header, OIP_HEADER_LENGTH)
     if header and not length and not re.match(rb'\s*{\s*"', body):  # Triton's raw binary request.
-        return InferBody([], parameters=Parameters(binary_data_output=True)), [
-            endpoint.raw_input(body)
-        ]
+        asked = InferBody([], parameters=Parameters(binary_data_output=True))
+        return asked, [endpoint.raw_input(body)]
     values = (length or len(body)) // _BYTES_PER_VALUE
     return await offloaded(values, lambda: parse_request(body, length))
 

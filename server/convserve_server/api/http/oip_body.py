@@ -107,7 +107,10 @@ def _elements(tensor: _Input) -> Sequence[bytes] | Floats:
     flat = (chunk.translate(None, b"[]") for chunk in _chunks(text))
     if tensor.datatype == "BYTES":
         if _count(text, b",") > _MAX_OBJECTS:
-            raise InvalidRequestError(f"The limit is {MAX_IMAGES_PER_MESSAGE} images. Split it.")
+            raise InvalidRequestError(
+                f"The request has over {MAX_IMAGES_PER_MESSAGE} images. Split it into smaller "
+                "requests."
+            )
         files = msgspec.json.decode(b"".join([b"[", *flat, b"]"]), type=list[str | _Wrapped])
         return [*map(_file, files)]
     parts, rest = [], b""

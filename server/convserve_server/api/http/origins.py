@@ -71,7 +71,7 @@ def _checked(origin: str) -> str:
         return scheme
     if not (scheme and place) or "/" in place or "*" in place:
         raise ServeError(
-            f"--cors-origin takes a site's scheme and host, as in https://app.example.com, or * "
-            f"for every site, and not {origin!r}."
+            f"--cors-origin {origin!r} is not an origin. Give a site's scheme and host, as in "
+            "https://app.example.com, or * for every site."
         )
     return f"{scheme}://{place.removesuffix(_DEFAULT_PORTS.get(scheme, ''))}"

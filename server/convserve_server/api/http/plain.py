@@ -7,6 +7,7 @@ from convserve_server.api.http.bodies import json_response, read_images
 from convserve_server.api.offload import offloaded
 from convserve_server.errors import InvalidRequestError
 from convserve_server.repository.model import Model, Outcome, Served, only_answer, values_in
+from convserve_server.scheduling.memory import Upload
 from convserve_server.scheduling.service import Service, whole_number
 from convserve_server.telemetry.call import Call
 
@@ -22,12 +23,12 @@ def plain_routes(service: Service) -> list[web.RouteDef]:
         with Call("http", request.headers) as call:
             if unknown := [name for name in request.query if name not in _OPTIONS]:
                 raise InvalidRequestError(
-                    f"There is no option {unknown[0][:40]!r}. There are {', '.join(_OPTIONS)}."
+                    f"There is no option {unknown[0][:40]!r}. Choose from: {', '.join(_OPTIONS)}."
                 )
             top_k, embedding = _number(request, "top_k"), _switch(request, "embedding")
             batch = _switch(request, "batch")
             model = service.find(call, request.match_info["name"], _number(request, "version"))
-            with service.upload() as upload:
+            with Upload(service.memory) as upload:
                 images = await read_images(request, upload)
                 reply = await service.submit(call, model, images, top_k, embedding=embedding)
             del images
@@ -39,7 +40,7 @@ def plain_routes(service: Service) -> list[web.RouteDef]:
     async def preview(request: web.Request) -> web.Response:
         with Call("http-preview", request.headers):
             recipe = model_of(request).preprocessing
-            with service.upload() as upload:
+            with Upload(service.memory) as upload:
                 reply = service.previews.submit((await read_images(request, upload))[0], recipe)
             return web.Response(body=await reply, content_type="image/png")
 
@@ -77,7 +78,7 @@ def _number(request: web.Request, name: str) -> int:
 
 def _switch(request: web.Request, name: str) -> bool:
     if (on := _SWITCH.get(request.query.get(name, "0").lower())) is None:
-        raise InvalidRequestError(f"The option {name} is true or false.")
+        raise InvalidRequestError(f"The option {name} must be true or false.")
     return on
 
 
