@@ -18,7 +18,7 @@ FORMATS = ("jpeg", "png", "webp", "avif", "heic")
 
 def bundle(model: str) -> Path:
     """What `convserve serve MODEL` serves."""
-    return cached_bundle(ZOO[model], PrintedProgress())
+    return cached_bundle(ZOO[model], PrintedProgress()).folder
 
 
 def random_bundle(model: str, work: Path) -> Path:

@@ -307,7 +307,7 @@ def impossible_rate(data: Path, work: Path) -> Findings:
         )
         seconds = time.perf_counter() - started
     yield (
-        seconds < 7 and "The tester was the limit" in said.stdout + said.stderr,
+        seconds < 7 and "The tester was the bottleneck" in said.stdout + said.stderr,
         f"bench at a million a second for 1 + 2 s ended after {seconds:.1f} s",
     )
 

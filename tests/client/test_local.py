@@ -76,7 +76,7 @@ def test_a_folder_of_versions(reds):
         for wrong in ({"version": 2}, {"model": "blues"}):
             with pytest.raises(convserve.ModelNotFoundError):
                 first.classify(shade(1), **wrong)
-    with pytest.raises(convserve.ModelNotFoundError, match="It has: 1, 2"):
+    with pytest.raises(convserve.ModelNotFoundError, match="Its versions are: 1, 2"):
         convserve.load(reds, version=3)
 
 

@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 import torch
 
+from convserve import load
 from convserve_models.bundle import Bundle, read_manifest, sha256_of
 from convserve_models.bundle.manifest import DraftChoice, Provenance
 from convserve_models.errors import ModelError
@@ -180,19 +181,17 @@ def test_a_cached_bundle_is_checksummed_once_on_its_way_to_being_opened(cache_en
     monkeypatch.setattr(
         "convserve_models.bundle.sha256_of", lambda path: read.append(path.name) or sha256_of(path)
     )
-    Bundle.open(cached_bundle(ZOO["lenet5"], Progress()))
+    load("lenet5", device="cpu").close()
     assert read.count("model.weights") == 1
-    Bundle.open(cache_entry)
-    assert read.count("model.weights") == 2
 
 
 def test_a_damaged_cache_entry_is_never_opened_and_is_replaced(cache_entry):
-    assert cached_bundle(ZOO["lenet5"], Progress()) == cache_entry
+    assert cached_bundle(ZOO["lenet5"], Progress()).folder == cache_entry
     weights = cache_entry / "model.weights"
     weights.write_bytes(bytes(weights.stat().st_size + 1))
     with pytest.raises(ModelError, match="checksum"):
         Bundle.open(cache_entry)
-    Bundle.open(cached_bundle(ZOO["lenet5"], progress := Recorded()))
+    Bundle.open(cached_bundle(ZOO["lenet5"], progress := Recorded()).folder)
     assert "is damaged" in progress.text
 
 

@@ -59,7 +59,7 @@ def test_a_restart_and_load_never_take_a_version_past_the_promoted_one(model, pr
 
 
 def test_only_a_whole_version_is_promoted(model):
-    assert_refused(command("promote", model, 2), "no version 2. It has: 1")
+    assert_refused(command("promote", model, 2), "no version 2. Its versions are: 1")
     assert_refused(command("promote", model.parent, 1), "one model's folder")
     (model / "1/model.weights").write_bytes(b"half")
     assert_refused(command("promote", model, 1), "damaged")

@@ -156,7 +156,7 @@ def test_unusable_settings_stop_the_server(shades_bundle, files):
 
     refused("contains no API key", CONVSERVE_API_KEY="")
     refused("Give both", "--tls-cert", files / "server.pem")
-    refused("its own", "--tls-cert", files / "server.pem", "--tls-key", files / "client.key")
+    refused("its matching", "--tls-cert", files / "server.pem", "--tls-key", files / "client.key")
     refused("needs --tls-cert", "--tls-client-ca", files / "ca.pem")
     refused("no PEM certificate", *identity(files, "server"), "--tls-client-ca", files / "keys.txt")
 

@@ -159,6 +159,7 @@ def test_a_cache_entry_that_lacks_a_file_is_exported_again(lenet_bundle, bundle_
     with serving("lenet5") as server:
         assert "is damaged" in server.log
     assert ((entry / "model.weights").exists(), left.exists()) == (True, False)
+    assert users_own.exists()
 
 
 def test_an_export_under_way_is_not_taken_for_a_killed_one(tmp_path):

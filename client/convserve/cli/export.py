@@ -165,7 +165,7 @@ def export(
     force: bool,
     **preprocessing: Any,
 ) -> None:
-    """Export a classifier as a bundle, and check it against the original.
+    """Export a classifier as a checked bundle.
 
     \b
     MODEL is one of:

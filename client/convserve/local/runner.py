@@ -13,7 +13,6 @@ from convserve.feed import Fed, Feed, ReadAhead
 from convserve.images import ImageLike
 from convserve.local.finding import Found
 from convserve.results import ModelInfo, Prediction, Result, Timing
-from convserve_models.bundle import Bundle
 from convserve_models.errors import ImageError
 from convserve_models.inference.batcher import Batcher, Lane
 from convserve_models.inference.cores import usable_cores
@@ -42,7 +41,7 @@ class _Job:
 
 class Runner:
     def __init__(self, found: Found, precision: str, device: str) -> None:
-        bundle = Bundle.open(found.folder)
+        bundle = found.bundle
         self._devices = Devices(device, precision, usable_cores())
         predictor = self.predictor = self._devices.open(bundle)
         engine, self.labels = predictor.engine, bundle.manifest.labels

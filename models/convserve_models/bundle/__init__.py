@@ -14,10 +14,6 @@ from convserve_models.errors import ModelError
 
 MANIFEST_FILE = "manifest.json"
 
-_FolderState = set[tuple[str, int, int, int]]  # Each file's name, inode, size and change time.
-# The folders that `verify_ahead` has checked, and that have not been opened since.
-_verified_ahead: dict[Path, _FolderState] = {}
-
 
 class DamagedBundleError(ModelError):
     def __init__(self, folder: Path, cause: str) -> None:
@@ -62,9 +58,11 @@ class Bundle:
     def open(cls, folder: Path) -> Self:
         """Raises ModelError unless every file matches its checksum."""
         manifest = read_manifest(folder)
-        verified_state = _verified_ahead.pop(folder, None)
-        if verified_state is None or verified_state != _state_of(folder):
-            _verify_checksums(folder, manifest)
+        for name, expected in manifest.sha256.items():
+            if not (folder / name).is_file():
+                raise DamagedBundleError(folder, f"{name} is missing")
+            if sha256_of(folder / name) != expected:
+                raise DamagedBundleError(folder, f"{name} does not match its checksum")
         pixels = np.load(folder / manifest.known_pixels)
         logits = {name: np.load(folder / v.known_logits) for name, v in manifest.variants.items()}
         if (classes := logits["fp32"].shape[1]) != len(manifest.labels):
@@ -76,26 +74,3 @@ class Bundle:
 
     def weights(self, precision: str) -> Path:
         return self.folder / self.manifest.variants[precision].weights
-
-
-def verify_ahead(folder: Path) -> None:
-    """Checks a bundle that this process is about to open, and raises as `Bundle.open` does.
-
-    The next `Bundle.open` of the folder skips the checksums, unless a file has changed since.
-    """
-    state = _state_of(folder)  # Taken first, so that a change during the check is noticed.
-    Bundle.open(folder)
-    _verified_ahead[folder] = state
-
-
-def _verify_checksums(folder: Path, manifest: Manifest) -> None:
-    for name, expected in manifest.sha256.items():
-        if not (folder / name).is_file():
-            raise DamagedBundleError(folder, f"{name} is missing")
-        if sha256_of(folder / name) != expected:
-            raise DamagedBundleError(folder, f"{name} does not match its checksum")
-
-
-def _state_of(folder: Path) -> _FolderState:
-    stats = {path.name: path.stat() for path in folder.iterdir()}
-    return {(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}

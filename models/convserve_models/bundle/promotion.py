@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from convserve_models.bundle import Bundle, read_manifest
-from convserve_models.bundle.versions import bundles_in, named, parse_version
+from convserve_models.bundle.versions import bundles_in, named, no_such_version, parse_version
 from convserve_models.errors import ModelError
 from convserve_models.progress import Progress
 
@@ -55,8 +55,7 @@ def promote(model: Path, version: int, progress: Progress) -> None:
             "which has its bundles in 1/, 2/ and so on."
         )
     if version not in versions:
-        listed = ", ".join(map(str, sorted(versions)))
-        raise ModelError(f"{name} has no version {version}. It has: {listed}.")
+        raise ModelError(no_such_version(name, version, versions))
     labels = Bundle.open(versions[version]).manifest.labels
     instead = ""
     with contextlib.suppress(ModelError):  # A broken default must not prevent its replacement.

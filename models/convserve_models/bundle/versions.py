@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from convserve_models.bundle import is_bundle
@@ -15,6 +16,11 @@ def bundles_in(model: Path) -> dict[int, Path]:
     """Maps each version number to its bundle's folder."""
     folders = subfolders(model) if can_list(model) else []
     return {n: path for path in folders if (n := parse_version(path.name)) and is_bundle(path)}
+
+
+def no_such_version(name: str, version: int, versions: Iterable[int]) -> str:
+    listed = ", ".join(map(str, sorted(versions)))
+    return f"{name} has no version {version}. Its versions are: {listed}."
 
 
 def named(folder: Path) -> Path:

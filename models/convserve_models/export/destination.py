@@ -48,7 +48,7 @@ def _scratch_in(parent: Path) -> Iterator[Path]:
     stage = parent / f"{_SCRATCH}{uuid.uuid4().hex}"
     with contextlib.ExitStack() as in_use:
         with _locked(parent):  # So that no other export has a folder that is not yet locked.
-            for other in parent.glob(f"{_SCRATCH}*"):
+            for other in parent.glob(_SCRATCH + "[0-9a-f]" * 32):
                 with _locked(other, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(other, ignore_errors=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from convserve_models.bundle import DamagedBundleError, is_bundle, verify_ahead
+from convserve_models.bundle import Bundle, DamagedBundleError, is_bundle
 from convserve_models.bundle.manifest import FORMAT_VERSION
 from convserve_models.choices import EXTRAS
 from convserve_models.errors import ModelError
@@ -38,16 +38,17 @@ def cache_folder(model: ZooModel) -> Path:
     return Path(root, f"{model.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}")
 
 
-def cached_bundle(model: ZooModel, progress: Progress, stop: threading.Event | None = None) -> Path:
-    """Returns the model's folder in the cache, after exporting it if it is missing or damaged.
+def cached_bundle(
+    model: ZooModel, progress: Progress, stop: threading.Event | None = None
+) -> Bundle:
+    """Opens the model's bundle in the cache, after exporting it if it is missing or damaged.
 
     Setting `stop` cancels a running export, which then counts as failed.
     """
     folder = cache_folder(model)
     if folder.exists():
         try:
-            verify_ahead(folder)
-            return folder
+            return Bundle.open(folder)
         except (DamagedBundleError, FileNotFoundError):
             progress.say(f"The cached copy of {model.name} is damaged, so it is being replaced.")
             shutil.rmtree(folder, ignore_errors=True)
@@ -73,4 +74,4 @@ def cached_bundle(model: ZooModel, progress: Progress, stop: threading.Event | N
         raise ModelError(
             cause.strip() or f"Exporting {model.name} failed (exit code {process.returncode})."
         )
-    return folder
+    return Bundle.open(folder)

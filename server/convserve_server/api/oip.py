@@ -73,13 +73,13 @@ class Endpoint:
             facts["draft"] = ",".join("true" if each else "false" for each in drafted)
         return facts
 
-    def metadata(self, versions: list[str]) -> Json:
+    def metadata(self, versions: list[int]) -> Json:
         def described(name: str, datatype: str, dims: list[int]) -> Json:
             return {"name": name, "datatype": datatype, "shape": [-1, *dims]}
 
         return {
             "name": self.name,
-            "versions": versions,
+            "versions": [str(version) for version in versions],
             "platform": _PLATFORM,
             "inputs": [described(*tensor) for tensor in self._inputs],
             "outputs": [described(*tensor) for tensor in self._outputs],

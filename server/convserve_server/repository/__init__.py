@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from convserve_models.bundle.versions import no_such_version
 from convserve_server.errors import UnknownModelError
 from convserve_server.repository.model import Model
 
@@ -30,11 +31,8 @@ class Repository:
             raise UnknownModelError(f"{cause}. Choose one of: {', '.join(self.defaults)}.")
         model = self._by_key.get((name, version)) if version else self.defaults[name]
         if model is None:
-            versions = ", ".join(self.versions_of(name))
-            raise UnknownModelError(
-                f"{name} has no version {version}. Its versions are: {versions}."
-            )
+            raise UnknownModelError(no_such_version(name, version, self.versions_of(name)))
         return model
 
-    def versions_of(self, name: str) -> list[str]:
-        return [str(model.version) for model in self.models if model.name == name]
+    def versions_of(self, name: str) -> list[int]:
+        return [model.version for model in self.models if model.name == name]

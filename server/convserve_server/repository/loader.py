@@ -5,7 +5,7 @@ import logging
 import threading
 import weakref
 
-from convserve_models.bundle import Bundle, is_bundle
+from convserve_models.bundle import is_bundle
 from convserve_models.errors import ModelError
 from convserve_models.inference.devices import Devices
 from convserve_server.errors import ServeError
@@ -83,7 +83,7 @@ class Loader:
         try:
             if self._stopping.is_set() or not is_bundle(folder):
                 return
-            model = Model(name, version, Bundle.open(folder), self._devices, watched)
+            model = Model(name, version, self._places.open(folder), self._devices, watched)
         except Exception as error:  # Whatever is in the folder, the other versions keep serving.
             known = isinstance(error, ModelError)
             self._rejected[key] = str(error) if known else f"{folder} can't be loaded: {error}."

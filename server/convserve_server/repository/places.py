@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from convserve_models.bundle import is_bundle, read_manifest
+from convserve_models.bundle import Bundle, is_bundle, read_manifest
 from convserve_models.bundle.manifest import NAME_PATTERN, NAME_RULE
 from convserve_models.bundle.promotion import PROMOTED_FILE, promoted_version
 from convserve_models.bundle.versions import bundles_in, can_list, named, parse_version, subfolders
@@ -100,6 +100,10 @@ class Watched:
 class Places:
     fixed: list[VersionFolder] = field(default_factory=list)  # Lone bundles, and the zoo's.
     watched: list[Watched] = field(default_factory=list)
+    opened: dict[Path, Bundle] = field(default_factory=dict)  # The cache has verified these.
+
+    def open(self, folder: Path) -> Bundle:
+        return self.opened.pop(folder, None) or Bundle.open(folder)
 
     def scan(self) -> Scan:
         whole = Scan()
@@ -135,8 +139,9 @@ def find_places(arguments: Sequence[str], stop: threading.Event) -> Places:
                 "export`, or a folder of bundles laid out as NAME/VERSION/."
             )
     for name in from_zoo:
-        folder = cached_bundle(ZOO[name], _Logged(), stop)
-        places.fixed.append(VersionFolder(name, 1, folder, watched=False))
+        bundle = cached_bundle(ZOO[name], _Logged(), stop)
+        places.opened[bundle.folder] = bundle
+        places.fixed.append(VersionFolder(name, 1, bundle.folder, watched=False))
     if clashes := Places(places.fixed).scan().problems:
         raise ServeError(clashes[0])
     return places
