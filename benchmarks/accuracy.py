@@ -56,7 +56,7 @@ def main() -> None:
     images = read_image_set(data / "unseen")
     photos, labels = images.paths, np.array(images.classes(None))
 
-    print("| Model | Precision | Right | Same top-1 | 95% interval | Passed on |")
+    print("| Model | Precision | Correct | Same top-1 | 95% interval | Passed on by the draft |")
     print("|---|---|---:|---:|---:|---:|")
     gaps = {}
     for model in arguments.models:

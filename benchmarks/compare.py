@@ -45,14 +45,16 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "unseen": Work("ResNet-50, validation photos", "resnet50", "unseen", ("fast", "fastest")),
+    "unseen": Work("ResNet-50, thumbnails", "resnet50", "unseen", ("fast", "fastest")),
     "resnet50": Work("ResNet-50", "resnet50"),
     "resnet18": Work("ResNet-18", "resnet18"),
     "vgg16": Work("VGG-16", "vgg16", batches=(4, 1, 2), slowness=2),
     "mobilenet_v2": Work("MobileNetV2", "mobilenet_v2"),
     "efficientnet_b0": Work("EfficientNet-B0", "efficientnet_b0"),
-    "large": Work("ResNet-50, 12 MP", "resnet50", "large", ("fast",), batches=(1,), slowness=2),
-    "lone": Work("ResNet-50, lone request", "resnet50", "photos", ("fast",), 1, (1,)),
+    "large": Work(
+        "ResNet-50, 12 MP photos", "resnet50", "large", ("fast",), batches=(1,), slowness=2
+    ),
+    "lone": Work("ResNet-50, one call at a time", "resnet50", "photos", ("fast",), 1, (1,)),
     "lenet5": Work("LeNet-5", "lenet5", "digits", ("fp32",), 16 * CORES, (16, 8)),
 }
 
@@ -140,9 +142,11 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with photos/, unseen/ and mnist/")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--seconds", type=float, default=1, help="of each turn")
+    parser.add_argument("--seconds", type=float, default=1, help="the length of each turn")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--tune", action="store_true", help="try the rivals' other settings too")
+    parser.add_argument(
+        "--tune", action="store_true", help="try the other servers' other settings too"
+    )
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--peer-python", type=Path, default=Path(".venv-peers/bin/python"))
     options = parser.parse_args()

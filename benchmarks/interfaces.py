@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import bare_predictor
 import convserve
-import floor
 import inputs
 import servers
 from convserve.bench import Bench, ClosedLoop
@@ -23,7 +23,7 @@ from convserve_models.inference.cores import usable_cores
 from convserve_proto.files.images import find_images
 from turns import Measure, classify_many, closed_loop, in_turns
 
-# The precision, the images, the calls in flight for each core, and the floor's batch size.
+# The precision, the images, the calls in flight for each core, and the bare predictor's batch size.
 MODELS = {
     "resnet50": ("fast", "photos", 4, 4),
     "mobilenet_v2": ("fast", "photos", 4, 4),
@@ -36,7 +36,7 @@ PROTOCOLS = {
     "Open Inference Protocol, REST": ("oip-http", ""),
     "Open Inference Protocol, gRPC, tensors": ("oip-grpc", ":tensor"),
 }
-FLOOR = "The floor"
+BASELINE = "The bare predictor"
 
 
 def ways(
@@ -45,8 +45,8 @@ def ways(
     precision, kind, calls, batch = MODELS[model]
     bundle, images = inputs.bundle(model), inputs.images(kind, options.data, options.work)
     seconds = options.seconds
-    bare = partial(floor.images_per_s, bundle, precision, images, batch, seconds)
-    yield FLOOR, bare
+    bare = partial(bare_predictor.images_per_s, bundle, precision, images, batch, seconds)
+    yield BASELINE, bare
     copies = math.ceil(bare() * seconds / len(find_images(images)))
     yield "`classify --local --csv`", partial(command, bundle, precision, images, copies)
     loaded = stack.enter_context(convserve.load(bundle, precision=precision, device="cpu"))
@@ -108,7 +108,7 @@ def report(
     with contextlib.ExitStack() as stack:
         rates = in_turns(dict(contenders(stack)), rounds)
     first = next(iter(rates.values()))
-    print(f"\n| {title} | Images a second | Against the first |\n|---|---:|---:|")
+    print(f"\n| {title} | Images per second | Relative to the first row |\n|---|---:|---:|")
     for name, found in rates.items():
         share = median(a / b for a, b in zip(found, first, strict=True))
         print(f"| {name} | {number(median(found))} | {share:.0%} |", flush=True)
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with photos/ and mnist/")
     parts = [*MODELS, "formats"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--seconds", type=float, default=2, help="of each turn")
+    parser.add_argument("--seconds", type=float, default=2, help="the length of each turn")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     options = parser.parse_args()

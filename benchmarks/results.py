@@ -42,7 +42,7 @@ def tables(results: Results) -> str:
     rows = list(_rows(results))
     rivals = sorted({name for row in rows for name in row.rivals})
     lines = [
-        ["Work", "Precision", "convserve", *rivals, "Against the best", "Quartiles"],
+        ["Workload", "Precision", "convserve", *rivals, "Ratio to the best", "Quartiles"],
         ["---", "---", *["---:"] * (len(rivals) + 3)],
     ]
     for row in rows:
@@ -63,14 +63,14 @@ def plot(results: Results, file: Path) -> None:
 
     if not (rows := [row for row in _rows(results) if row.precision.startswith("fast")]):
         return
-    figure = Figure(figsize=(7, 0.6 + 0.32 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8.5, 0.6 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
     titles = [f"{row.work} ({row.precision})" for row in rows]
     bars = axes.barh(titles, [median(row.ratios) for row in rows], color="#0072b2")
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="#606060", linewidth=1)
     axes.invert_yaxis()
-    axes.set_xlabel("speed, relative to the best rival with our int8 file")
+    axes.set_xlabel("throughput relative to the fastest other server with the same int8 file")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(file, metadata={"Date": None})

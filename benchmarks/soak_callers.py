@@ -102,14 +102,9 @@ def bulk_senders(data: Path, work: Path) -> Findings:
             yield running and slowest < 0.5, f"a lone call behind {title}: {slowest:.2f} s at most"
         with repeating(lambda: client.classify(PHOTO), threads=16) as calls:
             time.sleep(1)
-            fat, other = (
-                stub.ClassifyStream(iter([batch(1024)]), timeout=180),
-                client.classify_many([PHOTO] * 20),
-            )
-            other_seconds, fat_seconds = (
-                seconds_of(lambda: list(other)),
-                seconds_of(lambda: next(fat)),
-            )
+            fat = stub.ClassifyStream(iter([batch(1024)]), timeout=180)
+            other_seconds = seconds_of(lambda: list(client.classify_many([PHOTO] * 20)))
+            fat_seconds = seconds_of(lambda: next(fat))
         yield (
             other_seconds < fat_seconds,
             f"beside 16 steady callers ({len(calls):,} calls), a stream of 20 images took "
@@ -148,20 +143,21 @@ def memory(data: Path, work: Path) -> Findings:
             cut_short = "error from Core" in (await call.details() or "")
             return "RESOURCE_EXHAUSTED" if cut_short else (await call.code()).name
 
-    async def streams(target: str) -> Counter[str]:
-        return Counter(await asyncio.gather(*(stream(target) for _ in range(40))))
+    async def streams(target: str, count: int) -> Counter[str]:
+        return Counter(await asyncio.gather(*(stream(target) for _ in range(count))))
 
-    with connected() as (server, channel, _):
-        before = server.megabytes()
-        bulk = [ClassifierStub(channel).ClassifyBatch.future(batch(1024)) for _ in range(4)]
-        time.sleep(1)
-        ends = asyncio.run(streams(server.target))
-        growth = growth_mb(server, before)
-        yield (
-            growth < BOUND_MB and set(ends) <= {"OK", "RESOURCE_EXHAUSTED"},
-            f"40 streams of 60 MiB on a full queue: {growth:,.0f} MB more; {dict(ends)}",
-        )
-        del bulk
+    for count in (40, 120):
+        with connected() as (server, channel, _):
+            before = server.megabytes()
+            bulk = [ClassifierStub(channel).ClassifyBatch.future(batch(1024)) for _ in range(4)]
+            time.sleep(1)
+            ends = asyncio.run(streams(server.target, count))
+            growth = growth_mb(server, before)
+            yield (
+                growth < BOUND_MB and set(ends) <= {"OK", "RESOURCE_EXHAUSTED"},
+                f"{count} streams of 60 MiB on a full queue: {growth:,.0f} MB more; {dict(ends)}",
+            )
+            del bulk
 
     with connected() as (server, _, client), ThreadPoolExecutor(120) as threads:
         before = server.megabytes()
@@ -206,10 +202,8 @@ def long_steps(data: Path, work: Path) -> Findings:
     typed.inputs.add(
         name="input", datatype="FP32", shape=[32, 3, 224, 224]
     ).contents.fp32_contents.extend([0.5] * count)
-    typed_bytes, everything = (
-        typed.SerializeToString(),
-        batch(1024, top_k=10**6).SerializeToString(),
-    )
+    typed_bytes = typed.SerializeToString()
+    everything = batch(1024, top_k=10**6).SerializeToString()
 
     with connected() as (server, channel, _), ThreadPoolExecutor(1) as thread:
         check = health_pb2_grpc.HealthStub(channel).Check

@@ -1,4 +1,4 @@
-"""The floor: the bare Predictor, in a process for each core, with no server."""
+"""The baseline for the interfaces: the Predictor in a process for each core, with no server."""
 
 import itertools
 import multiprocessing
