@@ -48,5 +48,5 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: >-
-            Over 10% of the draft's answers for {{ $labels.model }} are not the real network's.
-            Serve it with --precision fast, or export it again on recent pictures.
+            Over 10% of the draft's answers for {{ $labels.model }} differ from the main network's.
+            Serve it with --precision fast, or export it again on recent images.

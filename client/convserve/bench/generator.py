@@ -42,9 +42,7 @@ def generate(share: Share, pipe: Connection, in_own_process: bool) -> None:
     receives stops it early.
     """
     if in_own_process:
-        signal.signal(
-            signal.SIGINT, signal.SIG_IGN
-        )  # The parent passes Ctrl-C on through the pipe.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent relays Ctrl-C through the pipe.
     # select() has microsecond timeouts. epoll rounds up to the millisecond, which would be added
     # to an open loop's latency.
     loop = asyncio.SelectorEventLoop(selectors.SelectSelector())

@@ -2,8 +2,8 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]
 images: # Set each newName to the name that you pushed the image under.
-  - { name: convserve, newName: convserve-cpu, newTag: 0.2.0 }
-  - { name: convserve-export, newTag: 0.2.0 }
+  - { name: convserve, newName: convserve-cpu, newTag: 0.3.0 }
+  - { name: convserve-export, newTag: 0.3.0 }
 patches:
   - patch: |-
       apiVersion: apps/v1

@@ -12,7 +12,7 @@ spec:
   protocolVersions: [v2, grpc-v2]
   containers:
     - name: kserve-container
-      image: convserve-cpu:0.2.0 # Use the name that you pushed the image under.
+      image: convserve-cpu:0.3.0 # Use the name that you pushed the image under.
       # --port overrides CONVSERVE_PORT, which Kubernetes sets if a Service is named convserve.
       args: [serve, /mnt/models, --port=9000, --http-port=8080, --drain-timeout=25, --log-format=json]
       readinessProbe:
