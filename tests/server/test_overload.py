@@ -14,6 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from convserve import AsyncClient, Client, DeadlineExceededError, InvalidImageError, OverloadedError
 from convserve_proto.v1 import classifier_pb2 as pb
 from convserve_proto.v1.classifier_pb2_grpc import ClassifierStub
+from convserve_server.api.grpc.exchange import Exchange
 from support import eventually, png_claiming, serving, shade, top1
 
 
@@ -208,3 +209,32 @@ def test_a_stream_that_is_shed_does_not_wait_for_its_earlier_answers(gated):
         assert {call.code() for call in calls if call.done()} == {
             grpc.StatusCode.RESOURCE_EXHAUSTED
         }
+
+
+def test_a_call_is_shed_even_while_the_event_loop_is_held_up():
+    """Or gRPC would go on receiving while the loop copies other callers' large messages."""
+    ended, seen = threading.Event(), []
+
+    async def handle(requests, context):
+        (exchange := Exchange(context)).shed()
+        seen.append(ended.wait(10))
+        await exchange.shedding
+
+    def call(port):
+        options = [("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(f"127.0.0.1:{port}", options) as channel:
+            code = channel.unary_unary("/test/Shed").future(b"").code()
+        ended.set()
+        return code
+
+    async def scenario():
+        methods = {"Shed": grpc.stream_unary_rpc_method_handler(handle)}
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("test", methods)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        try:
+            return await asyncio.to_thread(call, port)
+        finally:
+            await server.stop(1)
+
+    assert (asyncio.run(scenario()), seen) == (grpc.StatusCode.RESOURCE_EXHAUSTED, [True])

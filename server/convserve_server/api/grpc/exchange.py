@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from convserve_server.api.grpc.eager import start_now
 from convserve_server.api.grpc.fields import check_field_count
 from convserve_server.api.offload import offloaded
 from convserve_server.errors import InvalidRequestError, RequestError, drop_frames
@@ -42,7 +43,7 @@ class Exchange:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.headers: dict[str, Any] = dict(context.invocation_metadata() or ())
-        self.shedding: asyncio.Task[NoReturn] | None = None
+        self.shedding: asyncio.Future[NoReturn] | None = None
 
     async def send_headers(self) -> None:
         """The request's id, if it has one, is echoed in both the headers and the trailers."""
@@ -64,9 +65,13 @@ class Exchange:
         return data if isinstance(data, bytes) else None
 
     def shed(self) -> None:
-        """Ends the call. If only the read were canceled, gRPC would keep receiving its bytes."""
+        """Ends the call. If only the read were canceled, gRPC would keep receiving its bytes.
+
+        It can't wait for its turn on the event loop. That may be seconds away, behind the copying
+        of other large messages, and gRPC's own threads go on receiving meanwhile.
+        """
         if not self.shedding:
-            self.shedding = asyncio.create_task(abort(self.context, no_room()))
+            self.shedding = start_now(abort(self.context, no_room()))
 
     async def fail(self, error: RequestError) -> NoReturn:
         await (self.shedding or abort(self.context, error))
