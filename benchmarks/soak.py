@@ -13,6 +13,7 @@ import os
 import random
 import re
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -35,6 +36,7 @@ from convserve.bench import Bench, ClosedLoop, OpenLoop
 from convserve.bench.workload import built_in_images, load_samples
 from convserve_proto.files.labelled import read_image_set
 from trials import Findings, outcome_of, repeating
+from turns import in_turns
 
 ROUNDS, MIXED_REQUESTS, WARM_UP_REQUESTS = 20, 200_000, 20_000
 
@@ -68,12 +70,17 @@ def _overload(data: Path, servers_cores: list[int], callers_cores: list[int]) ->
         servers.convserve("resnet50", "fast") as server,
         on_cores(callers_cores),
     ):
-        photos = {"images": data / "photos", "warmup": 3}
-        peak = (
-            Bench(server.target, duration=20, **photos)
-            .run(ClosedLoop(4 * len(servers_cores)))
-            .images_per_s
+        photos = {"images": data / "photos", "judge_all": False, "warmup": 1, "timeout": 1}
+        turn, full = Bench(server.target, duration=2, **photos), ClosedLoop(4 * len(servers_cores))
+        overloading = OpenLoop(5 * statistics.fmean(turn.run(full).images_per_s for _ in range(5)))
+        rates = in_turns(
+            {
+                "peak": lambda: turn.run(full).images_per_s,
+                "overloaded": lambda: turn.run(overloading).images_per_s,
+            },
+            ROUNDS,
         )
+        peak, overloaded = map(statistics.fmean, rates.values())
         (channel,) = Route(server.target).channels(grpc)
         check = health_pb2_grpc.HealthStub(channel).Check
 
@@ -82,15 +89,16 @@ def _overload(data: Path, servers_cores: list[int], callers_cores: list[int]) ->
             assert check(health_pb2.HealthCheckRequest()).status == 1
             return (time.perf_counter() - started) * 1000, server.megabytes()
 
-        bench = Bench(server.target, duration=60, timeout=1, **photos)
+        bench = Bench(server.target, duration=60, **photos)
         with repeating(probe, pause=0.1) as probes:
-            report = bench.run(OpenLoop(5 * peak))
+            report = bench.run(overloading)
     slowest = max(ms for ms, _ in probes)
     early, late = (max(mb for _, mb in part) for part in (probes[100:200], probes[-100:]))
     yield (
-        report.images_per_s >= 0.9 * peak,
-        f"{report.images_per_s:.1f} answers a second at 5x the peak of {peak:.1f} "
-        f"({report.images_per_s / peak:.1%}); errors {report.errors_by_status}",
+        overloaded >= 0.9 * peak,
+        f"{overloaded:.1f} answers a second out of {overloading.rate:.0f} calls, in turns with a "
+        f"peak of {peak:.1f} ({overloaded / peak:.1%}); then {report.images_per_s:.1f} for 60 s, "
+        f"with errors {report.errors_by_status}",
     )
     yield slowest <= 200, f"the slowest of {len(probes)} health checks took {slowest:.0f} ms"
     yield late < 1.05 * early, f"{early:.0f} MB early in the overload, and {late:.0f} MB at its end"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from convserve_models.imaging import PROCESS_BUDGET
 from convserve_server.errors import QueueFullError
-from convserve_server.scheduling import memory
+from convserve_server.scheduling import memory, pacing
 from convserve_server.scheduling.admission import Admission, Holding
 
 MIB = 2**20
@@ -99,3 +99,19 @@ def test_a_later_flood_is_shed_like_the_first(monkeypatch):
             await asyncio.sleep(0.3)
 
     asyncio.run(asyncio.wait_for(scenario(), 10))
+
+
+@pytest.mark.parametrize(("wait", "pauses"), [(0.1, 0), (0.7, 1)])
+def test_the_loop_pauses_once_after_a_burst_of_refusals_if_all_callers_wait_anyway(
+    monkeypatch, wait, pauses
+):
+    monkeypatch.setattr(pacing.time, "sleep", (slept := []).append)
+
+    async def scenario():
+        pacer = pacing.Pacer()
+        for _ in range(5):
+            pacer.refused(wait)
+        await asyncio.sleep(0.05)
+
+    asyncio.run(scenario())
+    assert len(slept) == pauses

@@ -18,6 +18,7 @@ from convserve_server.repository.model import Input, InputKind, Job, Model, Outc
 from convserve_server.scheduling.admission import Admission, Holding, Ticket
 from convserve_server.scheduling.audit import Auditor
 from convserve_server.scheduling.memory import Memory
+from convserve_server.scheduling.pacing import Pacer
 from convserve_server.scheduling.previews import Previews
 from convserve_server.settings import Settings
 from convserve_server.telemetry import gauges
@@ -77,6 +78,7 @@ class Service:
         self.previews = Previews(batcher, self.admission)
         self._stuck_seconds = settings.stuck_seconds
         self._auditor = Auditor(batcher, settings.audit_share)
+        self._pacer = Pacer()
         self._loop = asyncio.get_running_loop()
         self._repository: Repository | None = None
         self._failure: str | None = None
@@ -163,8 +165,13 @@ class Service:
         """Avoids receiving a request that would be refused. It works if there is only one model."""
         if self._repository and (model := self._repository.only):
             call.series = model.counts.series
-            self._refuse_if_late(call, self._lanes[model].images, 1)
-            self.admission.check()
+            lane = self._lanes[model].images
+            try:
+                self._refuse_if_late(call, lane, 1)
+                self.admission.check()
+            except QueueFullError:
+                self._pacer.refused(self._batcher.wait(lane))
+                raise
             call.series = NO_MODEL
 
     def _refuse_if_late(self, call: Call, lane: Lane[_Entry], images: int) -> None:
