@@ -115,7 +115,7 @@ def test_the_examples_of_the_readme_and_the_http_reply(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(CAT.parent, "examples")
     for index in range(SHADES):
-        for folder in (Path("photos"), Path("labelled-photos", f"shade {index}")):
+        for folder in (Path("photos"), Path("labeled-photos", f"shade {index}")):
             folder.mkdir(parents=True, exist_ok=True)
             for width in (24, 25):
                 (folder / f"{index}-{width}.png").write_bytes(shade(index, (width, 20)))
